@@ -1,0 +1,17 @@
+"""What `paged_attention` computes, written plainly in NumPy and float32, with no pages."""
+
+import numpy as np
+
+
+def attend(q: np.ndarray, keys: np.ndarray, values: np.ndarray, scale: float) -> np.ndarray:
+    """One sequence: its last queries [T, heads, D], all its keys and values [L, KV heads, D]."""
+    q, keys, values = (np.asarray(a).astype(np.float32) for a in (q, keys, values))
+    (count, heads, _), (length, kv_heads, _) = q.shape, keys.shape
+    visible = np.arange(length) <= np.arange(length - count, length)[:, None]
+    out = np.empty_like(q)
+    for head in range(heads):
+        kv_head = head // (heads // kv_heads)
+        logits = np.where(visible, q[:, head] @ keys[:, kv_head].T * scale, -np.inf)
+        p = np.exp(logits - logits.max(1, keepdims=True))
+        out[:, head] = p / p.sum(1, keepdims=True) @ values[:, kv_head]
+    return out

@@ -1,0 +1,147 @@
+"""Paged attention in Triton.
+
+A tile is some tokens of one sequence with all the query heads of one KV head, so that they share
+each page they read. Prefill takes tiles of 128 rows. Decode has few tiles, so each one's keys are
+split over several programs and merged by a second kernel.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from moejax_kernels import backends, triton_launch
+from moejax_kernels.attention.triton_parts import LOG2_E, MASKED, find_tile, merge, softmax_step
+from moejax_kernels.paging import KVCache, RaggedBatch, most_tiles
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Query rows a tile, keys a step, warps, and loads in flight."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def attend_pages(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    T: tl.constexpr,
+    B: tl.constexpr,
+    B_PADDED: tl.constexpr,
+    P: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    PAGE: tl.constexpr,
+    SCALE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """A program takes one tile, one KV head and one split of the keys."""
+    # Late tiles see the most keys, so they start first.
+    index = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head, split = index % KV_HEADS, tl.program_id(1)
+    sequence, first, count, start = find_tile(
+        index // KV_HEADS, starts_ptr, lengths_ptr, T, B, B_PADDED, ROWS // GROUP
+    )
+    if count == 0:
+        return
+    token, channel = tl.arange(0, ROWS) // GROUP, tl.arange(0, D)[None, :]
+    row = ((first + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + tl.arange(0, ROWS) % GROUP
+    real = token < count
+    q = tl.load(q_ptr + row[:, None] * D + channel, real[:, None], 0.0)
+
+    seen = tl.maximum(start + count, 0)
+    steps = (seen + KEYS - 1) // KEYS
+    share = (steps + SPLITS - 1) // SPLITS
+    low, high = split * share, tl.minimum(split * share + share, steps)
+    diagonal = tl.maximum(low, tl.minimum(high, (start + 1) // KEYS))
+
+    top = tl.full((ROWS,), MASKED, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    out = tl.zeros((ROWS, D), tl.float32)
+    within = tl.arange(0, KEYS)[:, None] * D + channel
+    # First the steps that every row sees whole, then the few that need a mask.
+    for masked in tl.static_range(2):
+        for step in range(diagonal if masked else low, high if masked else diagonal):
+            page = tl.load(table_ptr + sequence * P + step * KEYS // PAGE).to(tl.int64)
+            at = ((page * KV_HEADS + kv_head) * PAGE + step * KEYS % PAGE) * D
+            logits = tl.dot(q, tl.trans(tl.load(k_ptr + at + within)))
+            if masked:
+                key = step * KEYS + tl.arange(0, KEYS)
+                logits = tl.where(key[None, :] <= start + token[:, None], logits, -float("inf"))
+                v = tl.load(v_ptr + at + within, key[:, None] < seen, 0.0)
+            else:
+                v = tl.load(v_ptr + at + within)
+            top, total, out = softmax_step(top, total, out, logits, v, SCALE)
+
+    total = tl.where(total == 0, 1.0, total)
+    part = row * SPLITS + split
+    tl.store(out_ptr + part[:, None] * D + channel, out / total[:, None], real[:, None])
+    if SPLITS > 1:
+        tl.store(weights_ptr + part, top + tl.log2(total), real)
+
+
+def pick_config(rows: float) -> Config:
+    """The tile for `rows` query rows a sequence and KV head, on average."""
+    if rows <= 16:
+        return Config(16, 64, 4, 3)
+    return Config(64, 64, 4, 3) if rows <= 512 else Config(128, 64, 8, 3)
+
+
+@functools.partial(jax.jit, static_argnames="scale")
+def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> jax.Array:
+    """q [T, heads, D] -> [T, heads, D]."""
+    tokens, heads, width = q.shape
+    _, kv_heads, page_size, _ = cache.keys.shape
+    group, (sequences, pages) = heads // kv_heads, batch.page_table.shape
+    config = pick_config(tokens * group / sequences)
+    rows = max(config.rows, triton.next_power_of_2(group))
+    programs = most_tiles(batch, tokens, rows // group) * kv_heads
+    splits = min(triton.next_power_of_2(triton.cdiv(2 * backends.cores(), programs)), 32)
+    parts, log_weights = triton_launch.call(
+        attend_pages,
+        (programs, splits),
+        q,
+        cache.keys,
+        cache.values,
+        batch.starts,
+        batch.lengths,
+        batch.page_table,
+        out=(
+            jax.ShapeDtypeStruct(
+                (tokens, heads, splits, width), q.dtype if splits == 1 else jnp.float32
+            ),
+            jax.ShapeDtypeStruct((tokens, heads, splits), jnp.float32),
+        ),
+        T=tokens,
+        B=sequences,
+        B_PADDED=triton.next_power_of_2(sequences + 1),
+        P=pages,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        D=width,
+        PAGE=page_size,
+        SCALE=scale * LOG2_E,
+        ROWS=rows,
+        KEYS=math.gcd(config.keys, page_size),
+        SPLITS=splits,
+        num_warps=config.warps,
+        num_stages=config.stages,
+    )
+    return parts.reshape(q.shape) if splits == 1 else merge(parts, log_weights, q)

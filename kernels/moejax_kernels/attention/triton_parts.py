@@ -1,0 +1,85 @@
+"""Pieces that the Triton attention kernels share: ragged tiles, the online softmax, merging."""
+
+import jax
+import triton
+import triton.language as tl
+
+from moejax_kernels import triton_launch
+
+LOG2_E = 1.4426950408889634  # Logits are kept in base 2, which the hardware exponentiates.
+MASKED = tl.constexpr(-1e30)  # Finite, so that a row with nothing to see yet gives no NaN.
+
+
+@triton.jit
+def find_tile(
+    index: tl.tensor,
+    starts_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    T: tl.constexpr,
+    B: tl.constexpr,
+    B_PADDED: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Tile `index` of a ragged batch cut into tiles of TOKENS rows, none across two sequences.
+
+    Returns its sequence, first row, number of rows, and first position. The padding is sequence B,
+    with negative positions. A tile past the end has no rows.
+    """
+    b = tl.arange(0, B_PADDED)
+    start = tl.load(starts_ptr + b, b <= B, T)
+    end = tl.load(starts_ptr + b + 1, b < B, T)
+    length = tl.load(lengths_ptr + b, b < B, 0)
+    tiles = (end - start + TOKENS - 1) // TOKENS
+    local = index - (tl.cumsum(tiles, 0) - tiles)
+    mine = (local >= 0) & (local < tiles)
+    first = start + local * TOKENS
+    return (
+        tl.sum(tl.where(mine, b, 0), 0),
+        tl.sum(tl.where(mine, first, 0), 0),
+        tl.sum(tl.where(mine, tl.minimum(end - first, TOKENS), 0), 0),
+        tl.sum(tl.where(mine, length - (end - first), 0), 0),
+    )
+
+
+@triton.jit
+def softmax_step(
+    top: tl.tensor, total: tl.tensor, out: tl.tensor, logits: tl.tensor, v: tl.tensor,
+    scale: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Adds unscaled logits [rows, keys] and values [keys, D] to a running softmax."""
+    new_top = tl.maximum(top, tl.max(logits, 1) * scale)
+    p = tl.exp2(logits * scale - new_top[:, None])
+    decay = tl.exp2(top - new_top)
+    return new_top, total * decay + tl.sum(p, 1), tl.dot(p.to(v.dtype), v, out * decay[:, None])
+
+
+@triton.jit
+def merge_splits(
+    parts_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    SPLITS: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """A program merges one (token, head)."""
+    row = tl.program_id(0).to(tl.int64)
+    split, channel = row * SPLITS + tl.arange(0, SPLITS), tl.arange(0, D)
+    log_weight = tl.load(weights_ptr + split)
+    weight = tl.exp2(log_weight - tl.max(log_weight, 0))
+    parts = tl.load(parts_ptr + split[:, None] * D + channel[None, :])
+    tl.store(out_ptr + row * D + channel, tl.sum(parts * weight[:, None], 0) / tl.sum(weight, 0))
+
+
+def merge(parts: jax.Array, log_weights: jax.Array, like: jax.Array) -> jax.Array:
+    """Joins attention over disjoint keys: parts [T, heads, S, D], log2 sums [T, heads, S]."""
+    tokens, heads, splits, width = parts.shape
+    return triton_launch.call(
+        merge_splits,
+        (tokens * heads,),
+        parts,
+        log_weights,
+        out=jax.ShapeDtypeStruct(like.shape, like.dtype),
+        SPLITS=splits,
+        D=width,
+        num_warps=1 if splits <= 8 else 4,
+    )

@@ -1,0 +1,88 @@
+"""Which backends this machine can run, and the rule that picks one."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Mapping
+
+import jax
+
+from moejax_kernels.errors import BackendError, check_choice
+
+BACKENDS = ("auto", "mosaic", "triton", "xla")
+_OLDEST_JAX = (0, 11, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """An NVIDIA GPU: its compute capability (90 for Hopper) and number of multiprocessors."""
+
+    capability: int
+    cores: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The backend that runs an operation, and why."""
+
+    backend: str
+    reason: str
+
+
+def gpu() -> Gpu | None:
+    """JAX's default device, if it is an NVIDIA GPU."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return None
+    return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
+
+
+def cores() -> int:
+    """The number of multiprocessors, for kernels that size their grid by it."""
+    device = gpu()
+    if device is None:
+        raise BackendError("this kernel needs an NVIDIA GPU")
+    return device.cores
+
+
+def machine_obstacle(backend: str) -> str | None:
+    """What keeps `backend` from running on this machine at any shape, if anything does."""
+    if backend == "xla":
+        return None
+    device = gpu()
+    if device is None:
+        return "there is no NVIDIA GPU"
+    found = f"this GPU has {device.capability / 10}"
+    if backend == "mosaic" and device.capability != 90:
+        return f"it needs compute capability 9.0, and {found}"
+    if device.capability < 89:
+        return f"it needs compute capability 8.9 or more, and {found}"
+    if jax.__version_info__ < _OLDEST_JAX:
+        return f"it needs Python 3.12 and JAX 0.11.2 or newer, and this is JAX {jax.__version__}"
+    # The Mosaic GEMM's rows are sorted and quantized by Triton kernels, so both need this.
+    if importlib.util.find_spec("jax_triton") is None:
+        return "jax-triton is not installed (it comes with moejax's `cuda` extra)"
+    return None
+
+
+def choose(operation: str, requested: str, ranked: Mapping[str, str | None], why: str) -> Choice:
+    """Picks the backend for one call.
+
+    Args:
+        operation: the operation's name, for messages.
+        requested: "auto" or a backend. One that does not cover the operation means "auto".
+        ranked: the backends that cover the operation, best first, each with what keeps it from
+            taking this shape, or None.
+        why: the reason that the first one ranks first.
+    """
+    check_choice("backend", requested, BACKENDS)
+    obstacles = {name: machine_obstacle(name) or shape for name, shape in ranked.items()}
+    if requested in obstacles:
+        if obstacles[requested]:
+            raise BackendError(f"{requested} cannot run {operation}: {obstacles[requested]}")
+        return Choice(requested, "asked for")
+    passed_over = None
+    for name, obstacle in obstacles.items():
+        if obstacle is None:
+            return Choice(name, passed_over or why)
+        passed_over = f"not {name}: {obstacle}"
+    raise BackendError(f"no backend can run {operation}: {passed_over}")

@@ -1,0 +1,24 @@
+"""The linear operation as a Mosaic grouped GEMM with one expert."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from moejax_kernels.gemm import MOSAIC_TILE, Tiles
+from moejax_kernels.gemm.mosaic import grouped_gemm
+from moejax_kernels.gemm.triton_rows import to_rows
+from moejax_kernels.quantized import Weight
+
+
+@functools.partial(jax.jit, static_argnames="fp8")
+def linear(x: jax.Array, weight: Weight, fp8: bool) -> jax.Array:
+    """x [T, K], weight [N, K] -> [T, N]."""
+    count = -(-len(x) // MOSAIC_TILE)
+    tiles = Tiles(
+        expert=jnp.zeros(count, jnp.int32),
+        rows=jnp.full(count, MOSAIC_TILE, jnp.int32),
+        used=jnp.full(1, count, jnp.int32),
+    )
+    rows = to_rows(x, None, count * MOSAIC_TILE, fp8)
+    return grouped_gemm(rows, jax.tree.map(lambda a: a[None], weight), None, tiles).values[: len(x)]

@@ -1,0 +1,201 @@
+"""A grouped GEMM in Pallas Mosaic GPU, for Hopper and many rows.
+
+One block stays on each multiprocessor and walks over output tiles. Its third warpgroup copies
+operands into a ring of shared-memory slots; the other two multiply, 64 rows each.
+
+A tile is 128 rows by two panels of 128 outputs: a gate and an up panel, or two neighbours. Two
+panels read 48 KB a step for twice the work of one panel's 32 KB, which L2 cannot feed. With FP8,
+each step's product has its own scale, so it is summed on the ordinary cores; taking the panels
+in turn keeps that within 3 x 64 registers.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from moejax_kernels import backends
+from moejax_kernels.gemm import MOSAIC_TILE as TILE
+from moejax_kernels.gemm import Rows, Tiles, operands
+from moejax_kernels.mosaic_parts import Ref, across, swizzled, zeros
+from moejax_kernels.quantized import AMAX_FLOOR, FP8_MAX, Weight
+
+HALF = TILE // 2
+STAGES = 4  # Four slots of 48 KB and the output's staging fill the 227 KB of shared memory.
+
+
+def grouped_gemm(x: Rows, weight: Weight, up: Weight | None, tiles: Tiles) -> Rows:
+    """Multiplies each 128 rows of `x` [R, K] by their expert of `weight` [E, N, K] -> [R, N].
+
+    With `up`, the result is SwiGLU of the two products, quantized if `x` is; otherwise it is
+    bfloat16. Padding rows give padding rows, whatever they hold.
+    """
+    rows, n, dtype = len(x.values), weight.shape[1], x.values.dtype
+    matrices = [operands(w) for w in (weight, up) if w is not None]
+    fp8, gated = x.scales is not None, up is not None
+    panels = 2 if gated or n % (2 * TILE) == 0 else 1
+    depth = 128 // dtype.itemsize  # The widest swizzle, and for FP8 one scale group.
+    out = [jax.ShapeDtypeStruct((rows, n), dtype if gated else jnp.bfloat16)]
+    if fp8 and gated:
+        out.append(jax.ShapeDtypeStruct((n // TILE, rows), jnp.float32))
+    inputs, structure = jax.tree.flatten((x, matrices, tiles.expert, tiles.used))
+
+    def body(*refs: Ref, **scratch: Ref) -> None:
+        arguments = structure.unflatten(refs[: len(inputs)])
+        _Block(*arguments, out=refs[len(inputs) :], **scratch).run()
+
+    values, *scales = plgpu.kernel(
+        body,
+        out_type=out,
+        scratch_types={
+            "x_slots": swizzled((STAGES, TILE, depth), dtype),
+            "w_slots": swizzled((STAGES, panels, TILE, depth), dtype),
+            "staging": swizzled((2, HALF, TILE), out[0].dtype),
+            "scale_slots": plgpu.SMEM((STAGES, TILE), jnp.float32),
+            "full": plgpu.Barrier(num_arrivals=1 + panels + fp8, num_barriers=STAGES),
+            "empty": plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
+        },
+        grid=(backends.cores(),),
+        grid_names=("core",),
+        num_threads=3,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+        ),
+    )(*inputs)
+    return Rows(values, scales[0] if scales else None)
+
+
+class _Block:
+    """The kernel's body: the references that its phases share, and a method for each phase."""
+
+    def __init__(
+        self, x: Rows, matrices: list[tuple[Ref, Ref]], expert: Ref, used: Ref, *,
+        out: tuple[Ref, ...], x_slots: Ref, w_slots: Ref, staging: Ref, scale_slots: Ref,
+        full: Ref, empty: Ref,
+    ) -> None:  # fmt: skip
+        self.x: Ref = x
+        self.matrices, self.expert, self.used, self.out = matrices, expert, used, out
+        self.x_slots, self.w_slots, self.scale_slots = x_slots, w_slots, scale_slots
+        self.staging, self.full, self.empty = staging, full, empty
+        self.gated, self.fp8 = len(matrices) == 2, x.scales is not None
+        _, self.panels, _, self.depth = w_slots.shape
+        self.steps = x.values.shape[1] // self.depth
+        self.warpgroup = lax.axis_index("warpgroup")
+
+    def run(self) -> None:
+        @pl.when(self.warpgroup == 2)
+        def _producer() -> None:
+            plgpu.set_max_registers(40, action="decrease")
+            self.each_tile(self.load)
+            for slot in range(STAGES):  # A block may not end with an arrival that nobody awaited.
+                plgpu.barrier_wait(self.empty.at[slot])
+
+        @pl.when(self.warpgroup < 2)
+        def _consumer() -> None:
+            plgpu.set_max_registers(232, action="increase")
+            for slot in range(STAGES):
+                plgpu.barrier_arrive(self.empty.at[slot])
+            self.each_tile(self.compute)
+            plgpu.wait_smem_to_gmem(0)
+
+    def each_tile(self, phase: Callable[..., None]) -> None:
+        """Calls `phase(slot_of_step, expert, row_tile, panels)` for each tile of this block.
+
+        A panel is (values, scales, column tile). Columns vary fastest, so the tiles of one expert
+        run at the same time and share its weights in L2.
+        """
+        core, cores = lax.axis_index("core"), backends.cores()
+        span = 1 if self.gated else self.panels
+        columns = self.out[0].shape[1] // (span * TILE)
+
+        @pl.loop(0, lax.div(self.used[0] * columns - core + cores - 1, cores))
+        def _(turn: jax.Array) -> None:
+            index = turn * cores + core
+            row, column = lax.div(index, columns), lax.rem(index, columns) * span
+            panels = [(*matrix, column + i) for matrix in self.matrices for i in range(span)]
+            phase(
+                lambda step: lax.rem(turn * self.steps + step, STAGES),
+                self.expert[row], row, panels,
+            )  # fmt: skip
+
+    def load(self, slot_of: Any, expert: jax.Array, row: jax.Array, panels: list[Any]) -> None:
+        rows = pl.ds(row * TILE, TILE)
+
+        @pl.loop(0, self.steps)
+        def _(step: jax.Array) -> None:
+            slot, depth = slot_of(step), pl.ds(step * self.depth, self.depth)
+            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=self.full.at[slot])
+            plgpu.barrier_wait(self.empty.at[slot])
+            copy(self.x.values.at[rows, depth], self.x_slots.at[slot])
+            for i, (values, _, column) in enumerate(panels):
+                copy(values.at[expert, pl.ds(column * TILE, TILE), depth], self.w_slots.at[slot, i])
+            if self.fp8:
+                copy(self.x.scales.at[step, rows], self.scale_slots.at[slot])
+
+    def compute(self, slot_of: Any, expert: jax.Array, row: jax.Array, panels: list[Any]) -> None:
+        totals = self.sum_fp8(slot_of, expert, panels) if self.fp8 else self.sum_bf16(slot_of)
+        rows = pl.ds(row * TILE + self.warpgroup * HALF, HALF)
+        if self.gated:
+            gate, up = totals
+            total = gate / (1 + jnp.exp(-gate)) * up
+            if self.fp8:
+                scale = jnp.maximum(jnp.abs(total).max(1), AMAX_FLOOR) * (1 / FP8_MAX)
+                self.out[1][panels[0][2], rows] = scale
+                total *= across(1 / scale, TILE)
+            totals = [total]
+        for total, (_, _, column) in zip(totals, panels, strict=False):
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            self.staging[self.warpgroup] = total.astype(self.staging.dtype)
+            plgpu.commit_smem()
+            target = self.out[0].at[rows, pl.ds(column * TILE, TILE)]
+            plgpu.copy_smem_to_gmem(self.staging.at[self.warpgroup], target)
+
+    def multiply(self, accumulator: Ref, slot: jax.Array, panel: int) -> None:
+        x = self.x_slots.at[slot, pl.ds(self.warpgroup * HALF, HALF)]
+        plgpu.wgmma(accumulator, x, self.w_slots.at[slot, panel].transpose((1, 0)))
+
+    def sum_fp8(self, slot_of: Any, expert: jax.Array, panels: list[Any]) -> list[jax.Array]:
+        def product(slot: jax.Array, panel: int, accumulator: Ref) -> jax.Array:
+            self.multiply(accumulator, slot, panel)
+            return accumulator[...]
+
+        def add_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            slot, totals = slot_of(step), list(totals)
+            w_scales = [scales[expert, column, step] for _, scales, column in panels]
+            plgpu.barrier_wait(self.full.at[slot])
+            x_scale = plgpu.load(
+                self.scale_slots.at[slot, pl.ds(self.warpgroup * HALF, HALF)],
+                layout=plgpu.Layout.WGMMA.reduce(1),
+            )
+            plgpu.commit_smem()  # Orders that read before the copy that refills the slot.
+            for i, w_scale in enumerate(w_scales):
+                partial = pl.run_scoped(
+                    functools.partial(product, slot, i), plgpu.ACC((HALF, TILE), jnp.float32)
+                )
+                if i == self.panels - 1:
+                    plgpu.barrier_arrive(self.empty.at[slot])
+                totals[i] += partial * across(x_scale * w_scale, TILE)
+            return totals
+
+        return lax.fori_loop(0, self.steps, add_step, [zeros(HALF, TILE) for _ in panels])
+
+    def sum_bf16(self, slot_of: Any) -> list[jax.Array]:
+        def sum_steps(*accumulators: Ref) -> list[jax.Array]:
+            @pl.loop(0, self.steps)
+            def _(step: jax.Array) -> None:
+                slot = slot_of(step)
+                plgpu.barrier_wait(self.full.at[slot])
+                for i, accumulator in enumerate(accumulators):
+                    self.multiply(accumulator, slot, i)
+                plgpu.wgmma_wait(0)
+                plgpu.barrier_arrive(self.empty.at[slot])
+
+            return [accumulator[...] for accumulator in accumulators]
+
+        return pl.run_scoped(sum_steps, *[plgpu.ACC((HALF, TILE), jnp.float32)] * self.panels)

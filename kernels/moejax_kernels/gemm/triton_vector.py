@@ -1,0 +1,149 @@
+"""Matrix-vector products in Triton, for one token or a few.
+
+A tensor-core tile is 64 outputs wide, which leaves most multiprocessors idle when only a few small
+matrices are read. Here a program takes a handful of outputs and multiplies on the ordinary cores.
+It quantizes its own input and sums over experts, so an expert layer is two launches and no sort.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from moejax_kernels import triton_launch
+from moejax_kernels.gemm import operands
+from moejax_kernels.gemm.triton_parts import GROUP, swiglu, to_fp8
+from moejax_kernels.quantized import Weight
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Outputs a program, groups of 128 inputs a step, and warps."""
+
+    columns: int
+    groups: int
+    warps: int
+
+
+@triton.jit
+def _product(
+    w: tl.tensor, scale_ptr: tl.tensor, at: tl.tensor, live: tl.tensor, x: tl.tensor,
+    factor: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """w [COLUMNS, GROUPS, 8, 16] by x [GROUPS, 8, 16], summed over the 16 that a thread holds."""
+    if scale_ptr is not None:
+        factor *= tl.load(scale_ptr + at, live, 0.0)
+    return tl.sum(w.to(tl.float32) * x[None, :, :, :], 3) * factor[None, :, None]
+
+
+@triton.jit
+def vector_gemm(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    w_scale_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    up_scale_ptr: tl.tensor,
+    expert_ptr: tl.tensor,
+    mix_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    E: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    FAN_OUT: tl.constexpr,
+    FAN_IN: tl.constexpr,
+    FP8: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    """A program computes COLUMNS outputs of one row, which is the sum of FAN_IN products.
+
+    Product p multiplies input p // FAN_OUT. The loop runs over the 128-channel groups of all
+    FAN_IN products as if they were one long row.
+    """
+    row = tl.program_id(1)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    lane = tl.arange(0, 8)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    column_at = tl.minimum(column, N - 1).to(tl.int64)[:, None, None, None] * K + lane[None, None]
+
+    total = tl.zeros((COLUMNS, GROUPS, 8), tl.float32)
+    up = tl.zeros((COLUMNS, GROUPS, 8), tl.float32)
+    for first in range(0, FAN_IN * (K // GROUP), GROUPS):
+        index = first + tl.arange(0, GROUPS)
+        product, group = row * FAN_IN + index // (K // GROUP), index % (K // GROUP)
+        live = index < FAN_IN * (K // GROUP)
+        expert = tl.zeros((GROUPS,), tl.int64)
+        if expert_ptr is not None:
+            expert = tl.load(expert_ptr + product, live, -1).to(tl.int64)
+            live = (expert >= 0) & (expert < E)
+        at = (expert * N * K + group * GROUP)[None, :, None, None] + column_at
+        w = tl.load(w_ptr + at, live[None, :, None, None], 0.0)
+        if up_ptr is not None:
+            w_up = tl.load(up_ptr + at, live[None, :, None, None], 0.0)
+
+        x_at = (product // FAN_OUT * K + group * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]
+        x = tl.load(x_ptr + x_at, live[:, None], 0.0)
+        factor = tl.full((GROUPS,), 1.0, tl.float32)
+        if FP8:
+            x, factor = to_fp8(x.to(tl.float32), 1)
+        x = tl.reshape(x, (GROUPS, 8, 16)).to(tl.float32)
+        if mix_ptr is not None:
+            factor *= tl.load(mix_ptr + product, live, 0.0)
+
+        block = expert * tl.cdiv(N, GROUP) + tl.program_id(0) * COLUMNS // GROUP
+        scale_at = block * (K // GROUP) + group
+        total += _product(w, w_scale_ptr, scale_at, live, x, factor)
+        if up_ptr is not None:
+            up += _product(w_up, up_scale_ptr, scale_at, live, x, factor)
+
+    out = tl.sum(tl.reshape(total, (COLUMNS, GROUPS * 8)), 1)
+    if up_ptr is not None:
+        out = swiglu(out, tl.sum(tl.reshape(up, (COLUMNS, GROUPS * 8)), 1))
+    tl.store(out_ptr + row * N + column, out, column < N)
+
+
+def pick_config(outputs: int, depth: int, gated: bool) -> Config:
+    """Sizes a program for `outputs` sums in all, each `depth` long."""
+    return Config(4 if gated or outputs <= 2048 else 8, 16, 4)
+
+
+def multiply(
+    x: jax.Array,
+    weight: Weight,
+    *,
+    fp8: bool,
+    dtype: jax.typing.DTypeLike,
+    up: Weight | None = None,
+    experts: jax.Array | None = None,
+    mix: jax.Array | None = None,
+) -> jax.Array:
+    """Multiplies rows of `x` by `weight` [E, N, K], or SwiGLU of that and `up`.
+
+    Without `experts`, x [T, K] -> [T, N]. With `experts` [T, k], x [T, K] -> [T * k, N], a row
+    for each choice. With `mix` [T, k] as well, x [T * k, K] -> [T, N], their weighted sum.
+    """
+    n, k = weight.shape[-2:]
+    products = len(x) if experts is None else experts.size
+    fan_in = 1 if mix is None else mix.shape[1]
+    rows = products // fan_in
+    config = pick_config(rows * n, fan_in * k, up is not None)
+    return triton_launch.call(
+        vector_gemm,
+        (triton.cdiv(n, config.columns), rows),
+        x,
+        *operands(weight),
+        *((None, None) if up is None else operands(up)),
+        experts,
+        mix,
+        out=jax.ShapeDtypeStruct((rows, n), jnp.dtype(dtype)),
+        E=1 if experts is None else weight.shape[0],
+        N=n,
+        K=k,
+        FAN_OUT=products // len(x),
+        FAN_IN=fan_in,
+        FP8=fp8,
+        COLUMNS=config.columns,
+        GROUPS=config.groups,
+        num_warps=config.warps,
+    )

@@ -1,0 +1,74 @@
+"""Routing in Triton: a token's logits stay in one warp's registers."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from moejax_kernels import triton_launch
+from moejax_kernels.routing import Routing
+
+
+@triton.jit
+def top_experts(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    E: tl.constexpr,
+    TOP: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    SCALE: tl.constexpr,
+    E_PADDED: tl.constexpr,
+) -> None:
+    """A program takes one token, and takes the maximum out TOP times."""
+    token = tl.program_id(0).to(tl.int64)
+    expert = tl.arange(0, E_PADDED)
+    logits = tl.load(logits_ptr + token * E + expert, expert < E, -float("inf")).to(tl.float32)
+    if SOFTMAX:
+        scores = tl.exp(logits - tl.max(logits, 0))
+        scores /= tl.sum(scores, 0)
+    else:
+        scores = tl.sigmoid(logits)
+    merit = logits
+    if bias_ptr is not None:
+        merit = scores + tl.load(bias_ptr + expert, expert < E, -float("inf"))
+
+    rank = tl.full((E_PADDED,), TOP, tl.int32)
+    for place in tl.static_range(TOP):
+        merit = tl.where(rank == TOP, merit, -float("inf"))
+        # "Not less" holds for NaN too, so every place gets an expert whatever the logits are.
+        best = ~(merit < tl.max(merit, 0)) & (rank == TOP)
+        rank = tl.where(expert == tl.min(tl.where(best, expert, E), 0), place, rank)
+
+    chosen = rank < TOP
+    if RENORMALIZE:
+        scores /= tl.sum(tl.where(chosen, scores, 0.0), 0) + 1e-20
+    tl.store(ids_ptr + token * TOP + rank, expert, chosen)
+    tl.store(weights_ptr + token * TOP + rank, scores * SCALE, chosen)
+
+
+@functools.partial(jax.jit, static_argnames="routing")
+def route(
+    logits: jax.Array, bias: jax.Array | None, routing: Routing
+) -> tuple[jax.Array, jax.Array]:
+    """logits [T, E], bias [E] -> experts [T, k], weights [T, k]."""
+    tokens, experts = logits.shape
+    shape = (tokens, routing.top_k)
+    return triton_launch.call(
+        top_experts,
+        (tokens,),
+        logits,
+        bias,
+        out=(jax.ShapeDtypeStruct(shape, jnp.int32), jax.ShapeDtypeStruct(shape, jnp.float32)),
+        E=experts,
+        TOP=routing.top_k,
+        SOFTMAX=routing.scoring == "softmax",
+        RENORMALIZE=routing.renormalize,
+        SCALE=float(routing.scale),
+        E_PADDED=triton.next_power_of_2(experts),
+        num_warps=1,
+    )

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+
+from moejax_kernels import backends
+from tests.support import simulate
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (obstacle := backends.machine_obstacle("mosaic")):
+        pytest.skip(obstacle)
+
+
+def pytest_generate_tests(metafunc):
+    """Runs a test that takes `backend` on xla and on each GPU backend that its module lists."""
+    if "backend" in metafunc.fixturenames:
+        names = metafunc.module.GPU_BACKENDS
+        cases = ["xla", *(f"{name}-interpreted" for name in names)]
+        cases += [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+        metafunc.parametrize("backend", cases, indirect=True)
+
+
+@pytest.fixture
+def backend(request, capfd):
+    name, _, interpreted = request.param.partition("-")
+    if not interpreted:
+        yield name
+        return
+    if backends.gpu():
+        pytest.skip("the same test runs on the GPU")
+    with simulate.interpreted():
+        yield name
+    assert "RACE DETECTED" not in capfd.readouterr().out  # JAX 0.11 prints a race; 0.12 raises.
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

@@ -1,0 +1,79 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moejax_kernels import KVCache, paged_attention
+from moejax_kernels.attention import reference
+from moejax_kernels.errors import ArgumentError
+from moejax_kernels.paging import read_pages
+from tests.support import arrays
+
+GPU_BACKENDS = ("triton",)
+
+
+def check(rng, backend, counts, lengths, heads, kv_heads, width, page_size, dtype="bfloat16"):
+    batch, padding = arrays.ragged_batch(rng, counts, lengths, page_size), 3
+    keys, values = (
+        [arrays.normal(rng, (n, kv_heads, width), dtype) for n in lengths] for _ in range(2)
+    )
+    queries = [arrays.normal(rng, (n, heads, width), dtype) for n in counts]
+    q = np.concatenate([*queries, np.full((padding, heads, width), np.nan, queries[0].dtype)])
+    cache = arrays.paged_cache(keys, values, batch, page_size)
+    got = np.asarray(paged_attention(jnp.asarray(q), cache, batch, scale=0.2, backend=backend))
+    *rows, rest = np.split(got, np.cumsum(counts))
+    for mine, *sequence in zip(rows, queries, keys, values, strict=True):
+        if len(mine):
+            bound = 1e-5 if dtype == "float32" else 5e-3
+            assert arrays.error(mine, reference.attend(*sequence, 0.2)) < bound
+    assert not rest.any()
+
+
+@pytest.mark.parametrize(
+    ("counts", "lengths", "heads", "kv_heads", "width", "page_size"),
+    [
+        pytest.param([150], [150], 8, 2, 64, 128, id="prefill"),
+        pytest.param([70, 0, 1, 33], [200, 0, 129, 33], 6, 2, 32, 16, id="chunks and decode"),
+        pytest.param([1, 1, 0, 1], [1, 256, 9, 301], 8, 1, 128, 128, id="decode"),
+        pytest.param([4], [385], 2, 2, 64, 32, id="a few tokens, keys split"),
+    ],
+)
+def test_matches_the_reference(rng, backend, counts, lengths, heads, kv_heads, width, page_size):
+    check(rng, backend, counts, lengths, heads, kv_heads, width, page_size)
+
+
+def test_float32_and_odd_sizes(rng):
+    check(rng, "auto", [20, 1], [45, 7], 4, 2, 24, 5, "float32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("counts", "lengths"), [([1], [9000]), ([1] * 64, range(500, 1460, 15)), ([1500], [2100])]
+)
+def test_real_sizes(rng, counts, lengths):
+    check(rng, "triton", counts, list(lengths), 32, 4, 128, 128)
+
+
+def test_one_token_among_unused_slots(rng, backend):
+    batch = arrays.ragged_batch(rng, [1], [1], 16)
+    half = np.full((1, 1, 32), 0.5, jnp.bfloat16)
+    cache = arrays.paged_cache([half], [half], batch, 16)
+    assert (paged_attention(jnp.asarray(half), cache, batch, backend=backend) == 0.5).all()
+
+
+def test_writing_fills_the_right_slots_and_skips_padding(rng):
+    batch = arrays.ragged_batch(rng, [6, 0, 1], [9, 2, 5], 4)
+    new = arrays.normal(rng, (2, 10, 2, 8), "bfloat16")
+    cache = KVCache.zeros((7, 2, 4, 8), jnp.bfloat16).write(*jnp.asarray(new), batch)
+    for pages, rows in zip((cache.keys, cache.values), new, strict=True):
+        before = np.zeros((4, 2, 8), rows.dtype)
+        whole = [[before[:3], rows[:6]], [before[:2]], [before, rows[6:7]]]
+        want = jnp.nan_to_num(arrays.paged([np.concatenate(s) for s in whole], batch, 4))
+        np.testing.assert_array_equal(read_pages(pages, jnp.arange(7)), want)
+
+
+def test_bad_arguments_are_named(rng):
+    batch, cache = arrays.ragged_batch(rng, [1], [1], 16), KVCache.zeros((2, 2, 16, 32), "float32")
+    with pytest.raises(ArgumentError, match="multiple of KV heads"):
+        paged_attention(jnp.ones((1, 3, 32)), cache, batch)
+    with pytest.raises(ArgumentError, match="the cache is float32"):
+        paged_attention(jnp.ones((1, 2, 32), jnp.bfloat16), cache, batch)

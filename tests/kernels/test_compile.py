@@ -1,0 +1,55 @@
+"""The GPU kernels build at real sizes, on a machine with no GPU."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from moejax_kernels import KVCache, RaggedBatch, Routing, experts, linear, paged_attention, quantize, route
+from tests.support import simulate
+
+SHARED_MEMORY = {89: 99 * 1024, 90: 227 * 1024}
+
+
+def shaped(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def weight(format, *shape):
+    return shaped(*shape) if format == "bfloat16" else jax.eval_shape(quantize, shaped(*shape))
+
+
+def build(capability, function, *args):
+    """Compiles the Triton kernels that `function` calls, and lowers its Mosaic kernels."""
+    with simulate.compiled(capability) as kernels:
+        text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    for kernel in kernels:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
+    return {kernel.name for kernel in kernels} | ({"mosaic"} if "mosaic_gpu" in text else set())
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+@pytest.mark.parametrize("format", ["fp8-block", "bfloat16"])
+@pytest.mark.parametrize("tokens", [1, 64, 8192])
+def test_expert_layer(capability, format, tokens):
+    def layer(x, logits, *matrices):
+        return experts(x, *route(logits, Routing(top_k=8)), *matrices)
+
+    gate, down = weight(format, 128, 768, 2048), weight(format, 128, 2048, 768)
+    built = build(capability, layer, shaped(tokens, 2048), shaped(tokens, 128), gate, gate, down)
+    gemm = {1: "vector_gemm", 64: "tile_gemm", 8192: "mosaic" if capability == 90 else "tile_gemm"}
+    assert built & {"vector_gemm", "tile_gemm", "mosaic"} == {gemm[tokens]}
+
+
+@pytest.mark.parametrize(("tokens", "gemm"), [(1, "vector_gemm"), (17, "tile_gemm"), (8192, "mosaic")])
+def test_linear(tokens, gemm):
+    assert gemm in build(90, linear, shaped(tokens, 2048), weight("fp8-block", 4096, 2048))
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+@pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (64, 64), (8192, 4)])
+def test_attention(capability, tokens, sequences):
+    shapes = [(sequences + 1,), (sequences,), (sequences, 64)]
+    batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in shapes))
+    cache = KVCache(*[shaped(512, 4, 128, 128)] * 2)
+    assert "attend_pages" in build(capability, paged_attention, shaped(tokens, 32, 128), cache, batch)

@@ -1,0 +1,98 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moejax_kernels import QuantizedArray, experts
+from moejax_kernels.errors import ArgumentError
+from moejax_kernels.moe import reference
+from moejax_kernels.quantized import FP8
+from tests.support import arrays
+
+GPU_BACKENDS = ("triton", "mosaic")
+
+
+def layer(rng, format, count=5, hidden=256, width=384):
+    shapes = [(count, width, hidden)] * 2 + [(count, hidden, width)]
+    return [arrays.weight(rng, shape, format) for shape in shapes]
+
+
+def choices(rng, tokens, count, top_k):
+    return rng.random((tokens, count)).argsort(1)[:, :top_k].astype(np.int32)
+
+
+def check(rng, backend, ids, format="fp8-block", activations="fp8", **sizes):
+    matrices = layer(rng, format, **sizes)
+    x = arrays.tokens(rng, len(ids), matrices[0].shape[2], format)
+    x = jnp.where((ids < 0).all(1, keepdims=True), jnp.nan, x)  # Rows that nothing may read.
+    args = (x, jnp.asarray(ids), jnp.asarray(rng.random(ids.shape, np.float32)), *matrices)
+    got = experts(*args, activations=activations, backend=backend)
+    assert got.dtype == x.dtype
+    # Two products in a row: twice the bound of one.
+    bound = 2 * arrays.FORMATS[format, activations]
+    assert arrays.error(got, reference.experts(*args, activations == "fp8")) < bound
+    return args, got
+
+
+@pytest.mark.parametrize(("format", "activations"), arrays.FORMATS)
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_matches_the_reference(rng, backend, format, activations, tokens):
+    weight_only = (format, activations) == ("fp8-block", "unquantized")
+    if (backend != "xla" and format == "float32") or (backend == "mosaic" and weight_only):
+        pytest.skip("refused; see test_linear.py")
+    check(rng, backend, choices(rng, tokens, 5, 3), format, activations)
+
+
+def test_every_token_on_one_expert(rng, backend):
+    check(rng, backend, np.full((150, 2), 3, np.int32))
+
+
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_empty_choices_add_nothing(rng, backend, tokens):
+    ids = choices(rng, tokens, 5, 3)
+    ids[0, 1], ids[-1] = 5, -1
+    _, got = check(rng, backend, ids)
+    assert not got[-1].any()
+
+
+def test_gate_and_up_keep_their_own_scales(backend):
+    def single(scale):
+        values = jnp.zeros((1, 128, 128), FP8).at[0, 0, 0].set(1)
+        return QuantizedArray(values, jnp.full((1, 1, 1), scale, jnp.float32))
+
+    x, ids = jnp.ones((1, 128), jnp.bfloat16), jnp.zeros((1, 1), jnp.int32)
+    got = experts(x, ids, jnp.ones((1, 1)), single(1), single(2), single(1), backend=backend)
+    assert float(got[0, 0]) == pytest.approx(1.4621, rel=2**-8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8-block", "bfloat16"])
+@pytest.mark.parametrize("tokens", [1, 16, 150, 3000])
+def test_real_sizes_and_repeatability(rng, format, tokens):
+    activations = "fp8" if format == "fp8-block" else "unquantized"
+    ids = choices(rng, tokens, 16, 4)
+    args, got = check(rng, "auto", ids, format, activations, count=16, hidden=2048, width=768)
+    np.testing.assert_array_equal(experts(*args), got)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "tokens"), [("triton", 1), ("triton", 40_000), ("mosaic", 40_000)])
+def test_offsets_past_two_to_the_31(rng, name, tokens):
+    """The last expert's weights and the last token's rows both lie past 2**31 elements."""
+    count, hidden, width = 601, 7168, 512
+    last = layer(rng, "fp8-block", 1, hidden, width)
+    matrices = jax.tree.map(lambda a: jnp.pad(a, ((count - 1, 0), (0, 0), (0, 0))), last)
+    x = jax.random.normal(jax.random.key(0), (tokens, hidden), jnp.bfloat16)
+    ids, weights = jnp.full((tokens, 8), count - 1), jnp.full((tokens, 8), 0.125)
+    got = experts(x, ids, weights, *matrices, backend=name)[-1:]
+    want = reference.experts(x[-1:], [[0]], [[1.0]], *last, True)
+    assert arrays.error(got, want) < 2 * arrays.FORMATS["fp8-block", "fp8"]
+
+
+def test_bad_arguments_are_named(rng):
+    gate, up, down = layer(rng, "fp8-block")
+    args = arrays.tokens(rng, 2, 256, "bfloat16"), jnp.zeros((2, 3), jnp.int32), jnp.ones((2, 3))
+    with pytest.raises(ArgumentError, match=r"down \[E, H, I\]"):
+        experts(*args, gate, up, up)
+    with pytest.raises(ArgumentError, match="up is bfloat16, but gate is fp8-block"):
+        experts(*args, gate, layer(rng, "bfloat16")[1], down)

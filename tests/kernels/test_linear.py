@@ -1,0 +1,63 @@
+import jax.numpy as jnp
+import pytest
+
+from moejax_kernels import QuantizedArray, linear
+from moejax_kernels.dense import reference
+from moejax_kernels.errors import ArgumentError, BackendError
+from tests.support import arrays
+
+GPU_BACKENDS = ("triton", "mosaic")
+
+
+def check(rng, backend, format, activations, tokens, n, k):
+    x, weight = arrays.tokens(rng, tokens, k, format), arrays.weight(rng, (n, k), format)
+    got = linear(x, weight, activations=activations, backend=backend)
+    assert got.dtype == x.dtype
+    want = reference.linear(x, weight, activations == "fp8")
+    assert arrays.error(got, want) < arrays.FORMATS[format, activations]
+
+
+@pytest.mark.parametrize(("format", "activations"), arrays.FORMATS)
+@pytest.mark.parametrize(("tokens", "n", "k"), [(1, 256, 384), (5, 384, 256), (150, 256, 640)])
+def test_matches_the_reference(rng, backend, format, activations, tokens, n, k):
+    obstacle = None
+    if backend != "xla" and format == "float32":
+        obstacle = "bfloat16 activations, not float32"
+    elif backend == "mosaic" and (format, activations) == ("fp8-block", "unquantized"):
+        obstacle = "FP8 activations only"
+    if obstacle:
+        with pytest.raises(BackendError, match=obstacle):
+            check(rng, backend, format, activations, tokens, n, k)
+    else:
+        check(rng, backend, format, activations, tokens, n, k)
+
+
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_a_partial_last_block_of_outputs(rng, backend, tokens):
+    if backend == "mosaic":
+        with pytest.raises(BackendError, match="201 outputs"):
+            check(rng, backend, "fp8-block", "fp8", tokens, 201, 256)
+    else:
+        check(rng, backend, "fp8-block", "fp8", tokens, 201, 256)
+
+
+def test_auto_takes_any_shape(rng):
+    check(rng, "auto", "fp8-block", "fp8", 3, 70, 200)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 64, 4000])
+def test_real_sizes(rng, tokens):
+    check(rng, "auto", "fp8-block", "fp8", tokens, 2048, 4096)
+
+
+def test_bad_arguments_are_named(rng):
+    x, weight = arrays.tokens(rng, 2, 256, "bfloat16"), arrays.weight(rng, (128, 256), "fp8-block")
+    with pytest.raises(ArgumentError, match=r"\(2, 128\) and \(128, 256\)"):
+        linear(x[:, :128], weight)
+    with pytest.raises(ArgumentError, match=r"scales of shape \(1, 2\)"):
+        linear(x, QuantizedArray(weight.values, weight.scales.T))
+    with pytest.raises(ArgumentError, match="needs 8-bit weights"):
+        linear(x, jnp.ones((128, 256), jnp.bfloat16), activations="fp8")
+    with pytest.raises(ArgumentError, match="backend must be one of"):
+        linear(x, weight, backend="cutlass")

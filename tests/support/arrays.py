@@ -1,0 +1,67 @@
+"""Random inputs for the kernel tests, and the error that they are judged by."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from moejax_kernels import KVCache, RaggedBatch, quantize
+
+# (weights, activations): the bound on the relative L2 error of one product. Rounding the output to
+# bfloat16 costs 0.0017; an FP8 input adds ties that round the other way.
+FORMATS = {
+    ("float32", "unquantized"): 1e-5,
+    ("bfloat16", "unquantized"): 4e-3,
+    ("fp8-block", "unquantized"): 4e-3,
+    ("fp8-block", "fp8"): 1e-2,
+}
+
+
+def error(got, want):
+    """Relative L2 error; NaN fails every comparison."""
+    got, want = (np.asarray(a).astype(np.float64) for a in (got, want))
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def _uneven(rng, shape, block):
+    """Normal values whose size varies from block to block, so that a misplaced scale shows."""
+    *lead, n, k = shape
+    sizes = 2 ** rng.uniform(-2, 1, (*lead, -(-n // block), -(-k // 128))).astype(np.float32)
+    sizes = sizes.repeat(block, -2).repeat(128, -1)[..., :n, :k]
+    return rng.standard_normal(shape, np.float32) * sizes
+
+
+def tokens(rng, count, width, format):
+    dtype = jnp.float32 if format == "float32" else jnp.bfloat16
+    return jnp.asarray(_uneven(rng, (count, width), 1).astype(dtype))
+
+
+def weight(rng, shape, format):
+    values = jnp.asarray(_uneven(rng, shape, 128) * shape[-1] ** -0.5)
+    return quantize(values) if format == "fp8-block" else values.astype(format)
+
+
+def normal(rng, shape, dtype):
+    return rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
+
+
+def ragged_batch(rng, counts, lengths, page_size):
+    """A batch on shuffled pages. Page 0 is nobody's, and unused table entries point at it."""
+    needs = [-(-length // page_size) for length in lengths]
+    pages = iter(1 + rng.permutation(sum(needs)))
+    table = [[next(pages) if i < need else 0 for i in range(max(needs) + 1)] for need in needs]
+    return RaggedBatch(*(jnp.array(a, jnp.int32) for a in (np.cumsum([0, *counts]), lengths, table)))
+
+
+def paged(sequences, batch, page_size):
+    """Lays each sequence's [L, heads, D] out on its pages, with NaN in every unused slot."""
+    table = np.asarray(batch.page_table)
+    _, heads, width = sequences[0].shape
+    pages = np.full((table.max() + 1, heads, page_size, width), np.nan, sequences[0].dtype)
+    for row, sequence in zip(table, sequences, strict=True):
+        position = np.arange(len(sequence))
+        pages[row[position // page_size], :, position % page_size] = sequence
+    return jnp.asarray(pages)
+
+
+def paged_cache(keys, values, batch, page_size):
+    return KVCache(paged(keys, batch, page_size), paged(values, batch, page_size))

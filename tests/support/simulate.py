@@ -1,0 +1,148 @@
+"""Runs and compiles the GPU kernels on a machine with no GPU."""
+
+import contextlib
+import functools
+import importlib.util
+import threading
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moejax_kernels import backends, triton_launch
+
+_TRITON_TYPES = {
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float8_e4m3fn": "fp8e4nv",
+    "int32": "i32",
+    "uint8": "u8",
+}
+_LAUNCH_OPTIONS = ("num_warps", "num_stages")
+_LOCK = threading.Lock()  # Triton's interpreter patches its language globally.
+
+
+@contextlib.contextmanager
+def _pretend(gpu, call):
+    if jax.__version_info__ < (0, 11, 2) or not importlib.util.find_spec("jax_triton"):
+        pytest.skip("the GPU kernels need Python 3.12, JAX 0.11.2 and jax-triton")
+    jax.clear_caches()
+    with mock.patch.object(backends, "gpu", lambda: gpu), mock.patch.object(triton_launch, "call", call):
+        yield
+    jax.clear_caches()
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Inside, Triton and Mosaic kernels run in their interpreters, with poisoned outputs."""
+    with _pretend(backends.Gpu(capability=90, cores=3), _interpret):
+        from jax.experimental.pallas import mosaic_gpu as plgpu
+
+        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+            yield
+
+
+@contextlib.contextmanager
+def compiled(capability):
+    """Inside, tracing a Triton kernel compiles it. Yields the list of compiled kernels."""
+    kernels = []
+
+    def call(kernel, grid, *inputs, out, **options):
+        kernels.append(_compile(capability, kernel, [*inputs, *jax.tree.leaves(out)], options))
+        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), out)
+
+    with _pretend(backends.Gpu(capability, cores=132), call):
+        yield kernels
+
+
+def _compile(capability, kernel, arrays, options):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    launch = {name: options.pop(name) for name in _LAUNCH_OPTIONS if name in options}
+    named = dict(zip(kernel.arg_names, arrays, strict=False))
+    constants = options | {name: None for name, a in named.items() if a is None}
+    signature = {
+        name: "constexpr" if name in constants else "*" + _TRITON_TYPES[named[name].dtype.name]
+        for name in kernel.arg_names
+    }
+    aligned = {(i,): [["tt.divisibility", 16]] for i, a in enumerate(arrays) if a is not None}
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    return triton.compile(source, GPUTarget("cuda", capability, 32), launch)
+
+
+def _interpret(kernel, grid, *inputs, out, **options):
+    constants = {name: value for name, value in options.items() if name not in _LAUNCH_OPTIONS}
+
+    def run(*arrays):
+        outputs = jax.tree.map(_poison, out)
+        arrays = [a if a is None else np.array(a, order="C") for a in arrays]
+        with _LOCK, np.errstate(all="ignore"):
+            _run_grid(kernel, grid, [*arrays, *jax.tree.leaves(outputs)], constants)
+        return outputs
+
+    return jax.pure_callback(run, out, *inputs)
+
+
+def _poison(like):
+    return np.full(like.shape, 2**30 if like.dtype == np.int32 else np.nan, like.dtype)
+
+
+def _run_grid(kernel, grid, arrays, constants):
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def pointer(array):
+        kind = tl.str_to_ty("*" + _TRITON_TYPES[array.dtype.name], None)
+        address = np.array([array.ctypes.data], np.uint64)
+        return tl.tensor(interpreter.TensorHandle(address, kind), kind)
+
+    def call_helper(function, *args, **kwargs):
+        return _rewritten(function.fn)(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(type(kernel), "__call__", call_helper))
+        stack.enter_context(mock.patch.multiple(interpreter.InterpreterBuilder, **_narrow_floats()))
+        for function in (kernel, tl.sum):  # The second brings in what Triton's own helpers use.
+            stack.callback(interpreter._patch_lang(function.fn).restore)
+        # Triton 3.6 calls int() on an array of one element, which NumPy no longer allows.
+        stack.enter_context(mock.patch.object(tl.tensor, "__index__", lambda t: t.handle.data.item()))
+        pointers = [a if a is None else pointer(a) for a in arrays]
+        grid = (*grid, 1, 1)[:3]
+        interpreter.interpreter_builder.set_grid_dim(*grid)
+        for index in np.ndindex(grid):
+            interpreter.interpreter_builder.set_grid_idx(*index)
+            kernel(*pointers, **constants)
+
+
+@functools.cache
+def _rewritten(function):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return InterpretedFunction(function).rewrite()
+
+
+def _narrow_floats():
+    """The interpreter keeps bfloat16 and FP8 as integers, and misrounds and mismultiplies them."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+
+    narrow = {tl.bfloat16: jnp.bfloat16, tl.float8e4nv: jnp.float8_e4m3fn}
+
+    def numbers(handle):
+        kind = narrow.get(handle.dtype.scalar)
+        return handle.data if kind is None else handle.data.view(kind).astype(np.float32)
+
+    def cast(self, handle, to, rounding=None):
+        data = numbers(handle)
+        if to.scalar == tl.float8e4nv:
+            data = np.clip(data, -448, 448)
+        data = data.astype(narrow.get(to.scalar, _get_np_dtype(to)))
+        return TensorHandle(data.view(_get_np_dtype(to)), to.scalar)
+
+    def dot(self, a, b, total, *precision):
+        return TensorHandle(numbers(a) @ numbers(b) + total.data, total.dtype.scalar)
+
+    return {"cast_impl": cast, "create_fp_to_fp": cast, "create_dot": dot}
