@@ -23,6 +23,7 @@ class RaggedBatch:
         starts: int32 [B + 1]. Sequence b has rows `starts[b]` up to `starts[b + 1]`, which may be
             none. `starts[0]` is 0, and rows from `starts[B]` on are padding.
         lengths: int32 [B], each sequence's length with its new tokens, which are its last.
+            A length of 0 turns a sequence's rows into padding.
         page_table: int32 [B, P], the pages of each sequence in order. Entries past a sequence's
             length are never used.
     """
@@ -70,7 +71,7 @@ def check_batch(batch: RaggedBatch) -> None:
 
 
 def locate(batch: RaggedBatch, rows: int) -> tuple[jax.Array, jax.Array]:
-    """Each row's sequence [T] and position in it [T]; padding has position -1."""
+    """Each row's sequence [T] and position in it [T]; padding has a negative position."""
     row = jnp.arange(rows, dtype=jnp.int32)
     sequence = (row[:, None] >= batch.starts[1:-1]).sum(1, dtype=jnp.int32)
     position = batch.lengths[sequence] - (batch.starts[sequence + 1] - row)

@@ -51,7 +51,7 @@ def compiled(capability):
 
     def call(kernel, grid, *inputs, out, **options):
         kernels.append(_compile(capability, kernel, [*inputs, *jax.tree.leaves(out)], options))
-        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), out)
+        return jax.ffi.ffi_call(kernel.__name__, out)(*jax.tree.leaves(inputs))
 
     with _pretend(backends.Gpu(capability, cores=132), call):
         yield kernels

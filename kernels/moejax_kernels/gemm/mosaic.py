@@ -56,8 +56,9 @@ def grouped_gemm(x: Rows, weight: Weight, up: Weight | None, tiles: Tiles) -> Ro
             "x_slots": swizzled((STAGES, TILE, depth), dtype),
             "w_slots": swizzled((STAGES, panels, TILE, depth), dtype),
             "staging": swizzled((2, HALF, TILE), out[0].dtype),
-            "scale_slots": plgpu.SMEM((STAGES, TILE), jnp.float32),
-            "full": plgpu.Barrier(num_arrivals=1 + panels + fp8, num_barriers=STAGES),
+            "full": [  # For each panel; the first one's also awaits x.
+                plgpu.Barrier(num_arrivals=2 - i, num_barriers=STAGES) for i in range(panels)
+            ],
             "empty": plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
         },
         grid=(backends.cores(),),
@@ -76,12 +77,12 @@ class _Block:
 
     def __init__(
         self, x: Rows, matrices: list[tuple[Ref, Ref]], expert: Ref, used: Ref, *,
-        out: tuple[Ref, ...], x_slots: Ref, w_slots: Ref, staging: Ref, scale_slots: Ref,
-        full: Ref, empty: Ref,
+        out: tuple[Ref, ...], x_slots: Ref, w_slots: Ref, staging: Ref,
+        full: list[Ref], empty: Ref,
     ) -> None:  # fmt: skip
         self.x: Ref = x
         self.matrices, self.expert, self.used, self.out = matrices, expert, used, out
-        self.x_slots, self.w_slots, self.scale_slots = x_slots, w_slots, scale_slots
+        self.x_slots, self.w_slots = x_slots, w_slots
         self.staging, self.full, self.empty = staging, full, empty
         self.gated, self.fp8 = len(matrices) == 2, x.scales is not None
         _, self.panels, _, self.depth = w_slots.shape
@@ -91,14 +92,14 @@ class _Block:
     def run(self) -> None:
         @pl.when(self.warpgroup == 2)
         def _producer() -> None:
-            plgpu.set_max_registers(40, action="decrease")
+            plgpu.set_max_registers(24, action="decrease")
             self.each_tile(self.load)
             for slot in range(STAGES):  # A block may not end with an arrival that nobody awaited.
                 plgpu.barrier_wait(self.empty.at[slot])
 
         @pl.when(self.warpgroup < 2)
         def _consumer() -> None:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers(240, action="increase")
             for slot in range(STAGES):
                 plgpu.barrier_arrive(self.empty.at[slot])
             self.each_tile(self.compute)
@@ -130,17 +131,16 @@ class _Block:
         @pl.loop(0, self.steps)
         def _(step: jax.Array) -> None:
             slot, depth = slot_of(step), pl.ds(step * self.depth, self.depth)
-            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=self.full.at[slot])
             plgpu.barrier_wait(self.empty.at[slot])
-            copy(self.x.values.at[rows, depth], self.x_slots.at[slot])
+            x = self.x.values.at[rows, depth]
+            plgpu.copy_gmem_to_smem(x, self.x_slots.at[slot], self.full[0].at[slot])
             for i, (values, _, column) in enumerate(panels):
-                copy(values.at[expert, pl.ds(column * TILE, TILE), depth], self.w_slots.at[slot, i])
-            if self.fp8:
-                copy(self.x.scales.at[step, rows], self.scale_slots.at[slot])
+                w = values.at[expert, pl.ds(column * TILE, TILE), depth]
+                plgpu.copy_gmem_to_smem(w, self.w_slots.at[slot, i], self.full[i].at[slot])
 
     def compute(self, slot_of: Any, expert: jax.Array, row: jax.Array, panels: list[Any]) -> None:
-        totals = self.sum_fp8(slot_of, expert, panels) if self.fp8 else self.sum_bf16(slot_of)
         rows = pl.ds(row * TILE + self.warpgroup * HALF, HALF)
+        totals = self.sum_fp8(slot_of, expert, rows, panels) if self.fp8 else self.sum_bf16(slot_of)
         if self.gated:
             gate, up = totals
             total = gate / (1 + jnp.exp(-gate)) * up
@@ -160,38 +160,46 @@ class _Block:
         x = self.x_slots.at[slot, pl.ds(self.warpgroup * HALF, HALF)]
         plgpu.wgmma(accumulator, x, self.w_slots.at[slot, panel].transpose((1, 0)))
 
-    def sum_fp8(self, slot_of: Any, expert: jax.Array, panels: list[Any]) -> list[jax.Array]:
+    def sum_fp8(
+        self, slot_of: Any, expert: jax.Array, rows: Any, panels: list[Any]
+    ) -> list[jax.Array]:
+        def read_scales(step: Any) -> list[jax.Array]:
+            layout = plgpu.Layout.WGMMA.reduce(1)
+            x_scale = plgpu.load(self.x.scales.at[step, rows], layout=layout, optimized=False)
+            return [x_scale, *(scales[expert, column, step] for _, scales, column in panels)]
+
         def product(slot: jax.Array, panel: int, accumulator: Ref) -> jax.Array:
             self.multiply(accumulator, slot, panel)
             return accumulator[...]
 
-        def add_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            slot, totals = slot_of(step), list(totals)
-            w_scales = [scales[expert, column, step] for _, scales, column in panels]
-            plgpu.barrier_wait(self.full.at[slot])
-            x_scale = plgpu.load(
-                self.scale_slots.at[slot, pl.ds(self.warpgroup * HALF, HALF)],
-                layout=plgpu.Layout.WGMMA.reduce(1),
-            )
-            plgpu.commit_smem()  # Orders that read before the copy that refills the slot.
-            for i, w_scale in enumerate(w_scales):
+        def add_step(step: jax.Array, state: Any) -> Any:
+            slot, (totals, (x_scale, *w_scales)) = slot_of(step), state
+            # A step ahead, to hide the trip to L2.
+            next_scales = read_scales(jnp.minimum(step + 1, self.steps - 1))
+            sums = []
+            for i, (total, w_scale) in enumerate(zip(totals, w_scales, strict=True)):
+                # This wait and the barrier below also keep the compiler from starting one panel
+                # before the other is summed, which spills.
+                plgpu.barrier_wait(self.full[i].at[slot])
                 partial = pl.run_scoped(
                     functools.partial(product, slot, i), plgpu.ACC((HALF, TILE), jnp.float32)
                 )
                 if i == self.panels - 1:
                     plgpu.barrier_arrive(self.empty.at[slot])
-                totals[i] += partial * across(x_scale * w_scale, TILE)
-            return totals
+                total += partial * across(x_scale * w_scale, TILE)
+                sums.append(lax.optimization_barrier(total))
+            return sums, next_scales
 
-        return lax.fori_loop(0, self.steps, add_step, [zeros(HALF, TILE) for _ in panels])
+        start = [zeros(HALF, TILE) for _ in panels], read_scales(0)
+        return lax.fori_loop(0, self.steps, add_step, start)[0]
 
     def sum_bf16(self, slot_of: Any) -> list[jax.Array]:
         def sum_steps(*accumulators: Ref) -> list[jax.Array]:
             @pl.loop(0, self.steps)
             def _(step: jax.Array) -> None:
                 slot = slot_of(step)
-                plgpu.barrier_wait(self.full.at[slot])
                 for i, accumulator in enumerate(accumulators):
+                    plgpu.barrier_wait(self.full[i].at[slot])
                     self.multiply(accumulator, slot, i)
                 plgpu.wgmma_wait(0)
                 plgpu.barrier_arrive(self.empty.at[slot])

@@ -1,0 +1,64 @@
+"""Checked access to the values in a checkpoint's config."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from moejax_checkpoints.errors import CheckpointError
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A JSON object from a config. A key that is absent or null takes its default, if it has one."""
+
+    values: Mapping[str, Any]
+    prefix: str = "config.json: "
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def count(self, key: str, default: int | None = None) -> int:
+        return self._get(key, default, "a positive integer", lambda v: type(v) is int and v > 0)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        def valid(value: Any) -> bool:
+            return type(value) in (int, float) and 0 < value < math.inf
+
+        return float(self._get(key, default, "a positive number", valid))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._get(key, default, "true or false", lambda v: type(v) is bool)
+
+    def integers(self, key: str) -> list[int]:
+        """A list of integers, which may be written as one integer, or left out if empty."""
+
+        def valid(value: Any) -> bool:
+            return all(type(v) is int for v in (value if type(value) is list else [value]))
+
+        value = self._get(key, [], "a list of integers", valid)
+        return value if isinstance(value, list) else [value]
+
+    def section(self, key: str) -> "Settings":
+        values = self._get(key, {}, "an object", lambda v: type(v) is dict)
+        return Settings(values, f"{self.prefix}{key}.")
+
+    def only(self, key: str, *implemented: Any) -> None:
+        """Refuses a feature: `key` must be absent or have one of the `implemented` values."""
+        if self.has(key) and self.values[key] not in implemented:
+            raise self.error(key, "which moejax does not implement")
+
+    def error(self, key: str, complaint: str) -> CheckpointError:
+        value = json.dumps(self.values.get(key))
+        value = value if len(value) <= 120 else value[:117] + "..."
+        return CheckpointError(f"{self.prefix}{key} is {value}, {complaint}")
+
+    def _get(self, key: str, default: Any, kind: str, valid: Callable[[Any], bool]) -> Any:
+        if not self.has(key):
+            if default is None:
+                raise CheckpointError(f"{self.prefix}{key} is missing")
+            return default
+        if not valid(self.values[key]):
+            raise self.error(key, f"but must be {kind}")
+        return self.values[key]

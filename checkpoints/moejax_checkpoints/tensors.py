@@ -1,0 +1,98 @@
+"""Reads tensors from safetensors files, a few rows at a time if need be.
+
+The safetensors library maps whole files, which counts towards the process's memory, and its NumPy
+side has no FP8. The format is a length, a JSON header and raw bytes, so it is read here.
+"""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from moejax_checkpoints.errors import CheckpointError, brief
+
+_DTYPES = {
+    "BF16": jnp.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
+    "F8_E8M0": np.uint8,
+    "BOOL": np.bool_,
+    "U8": np.uint8,
+    "I8": np.int8,
+    "I16": np.int16,
+    "I32": np.int32,
+    "I64": np.int64,
+}
+_LONGEST_HEADER = 100_000_000  # The format's own limit.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """Where a tensor lies in a file."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def read_into(self, out: np.ndarray, first: int = 0) -> None:
+        """Fills the contiguous array `out` with the tensor's elements from number `first` on."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset + first * self.dtype.itemsize)
+            if file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
+                raise CheckpointError(f"{self.path} was truncated while it was being read")
+
+
+def list_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:
+    """Every tensor in the files, from their headers alone."""
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        for name, tensor in _read_header(path).items():
+            if name in tensors:
+                raise CheckpointError(f"{name!r} is in both {tensors[name].path} and {path}")
+            tensors[name] = tensor
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, Tensor]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(8)
+            if start == b"version ":
+                raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+            length = int.from_bytes(start, "little")
+            if length > _LONGEST_HEADER:
+                raise CheckpointError(f"{path} is not a safetensors file")
+            if 8 + length > size:
+                raise CheckpointError(f"{path} is truncated inside its header, at {size} bytes")
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        return {name: _locate(path, name, entry, 8 + length, size) for name, entry in header.items()}
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {brief(error)}") from error
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"{path} has a damaged header: {brief(error)}") from error
+
+
+def _locate(path: Path, name: str, entry: dict[str, Any], data: int, size: int) -> Tensor:
+    if entry["dtype"] not in _DTYPES:
+        raise CheckpointError(f"{name!r} in {path} has the unknown dtype {entry['dtype']!r}")
+    dtype, shape = np.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
+    begin, end = entry["data_offsets"]
+    whole = all(isinstance(n, int) and n >= 0 for n in (*shape, begin, end))
+    if not whole or end - begin != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"the offsets of {name!r} do not fit its shape")
+    if data + end > size:
+        raise CheckpointError(
+            f"{path} is truncated: {name!r} ends at byte {data + end:,}, the file at {size:,}"
+        )
+    return Tensor(path, data + begin, shape, dtype)

@@ -1,0 +1,108 @@
+"""The one decoder. Prefill and decode are the same pass over a ragged batch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from moejax_kernels import KVCache, RaggedBatch
+from moejax_kernels.paging import locate
+from moejax_kernels.quantized import Weight
+from moejax_models import attention
+from moejax_models.config import LayerConfig, ModelConfig, MoeConfig
+from moejax_models.feed_forward import Mlp, Moe
+from moejax_models.layers import RMSNorm, Table
+from moejax_models.step import KernelOptions, Step
+from moejax_models.weights import Precision, Scope, Source, WeightSpec
+
+Cache = tuple[KVCache, ...]
+
+
+class Output(NamedTuple):
+    """The final hidden states [T, hidden], the updated cache, and each layer's experts [T, k]."""
+
+    hidden: jax.Array
+    cache: Cache
+    routes: tuple[jax.Array | None, ...]
+
+
+class Layer(nnx.Module):
+    def __init__(self, scope: Scope, config: LayerConfig, model: ModelConfig) -> None:
+        hidden, eps = model.hidden_size, model.norm_eps
+        self.config, self.residual_scale = config, model.residual_scale
+        self.attention_norm = RMSNorm(scope / "attention_norm", hidden, eps)
+        self.attention = attention.Attention(scope / "attention", config.attention, model)
+        self.mlp_norm = RMSNorm(scope / "mlp_norm", hidden, eps)
+        if isinstance(config.feed_forward, MoeConfig):
+            self.moe = Moe(scope / "moe", config.feed_forward, hidden)
+        else:
+            self.mlp = Mlp(scope / "mlp", config.feed_forward, hidden)
+
+    @jax.jit  # So that equal layers are traced and lowered once.
+    def __call__(
+        self, x: jax.Array, cache: KVCache, step: Step
+    ) -> tuple[jax.Array, KVCache, jax.Array | None]:
+        """x [T, hidden] -> [T, hidden], the cache, and the experts chosen [T, k] if any."""
+        branch, cache = self.attention(self.attention_norm(x), cache, step)
+        x = self._add(x, branch)
+        if isinstance(self.config.feed_forward, MoeConfig):
+            branch, routes = self.moe(self.mlp_norm(x), step)
+        else:
+            branch, routes = self.mlp(self.mlp_norm(x), step), None
+        return self._add(x, branch), cache, routes
+
+    def _add(self, x: jax.Array, branch: jax.Array) -> jax.Array:
+        return (x + branch.astype(jnp.float32) * self.residual_scale).astype(x.dtype)
+
+
+class Decoder(nnx.Module):
+    def __init__(self, config: ModelConfig, source: Source, options: KernelOptions) -> None:
+        self.config, self.options = config, options
+        scope, table = Scope(source), (config.vocab_size, config.hidden_size)
+        self.embedding = Table(scope / "embedding", "embedding", *table)
+        self.layers = nnx.List(
+            Layer(scope / "layers" / i, layer, config) for i, layer in enumerate(config.layers)
+        )
+        self.norm = RMSNorm(scope / "norm", config.hidden_size, config.norm_eps)
+        if not config.tied_head:
+            self.head = Table(scope / "head", "head", *table)
+
+    def __call__(self, tokens: jax.Array, batch: RaggedBatch, cache: Cache) -> Output:
+        """Runs the batch's new tokens [T] after those that the cache already holds."""
+        step = Step(batch, locate(batch, len(tokens))[1], self.options)
+        x = self.embedding.look_up(tokens)
+        x = (x.astype(jnp.float32) * self.config.embedding_scale).astype(x.dtype)
+        caches, routes = [], []
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            x, layer_cache, layer_routes = layer(x, layer_cache, step)
+            caches.append(layer_cache)
+            routes.append(layer_routes)
+        return Output(self.norm(x), tuple(caches), tuple(routes))
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Final hidden states [T, hidden] -> float32 [T, vocabulary]."""
+        head = self.embedding if self.config.tied_head else self.head
+        return head(hidden) * self.config.logit_scale
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the activations."""
+        return self.embedding.weight.get_value().dtype.name
+
+    def empty_cache(self, pages: int) -> Cache:
+        layers = self.config.layers
+        return tuple(attention.empty_cache(layer.attention, pages, self.dtype) for layer in layers)
+
+
+def outline(
+    config: ModelConfig, precision: Precision, options: KernelOptions
+) -> tuple[Decoder, list[WeightSpec]]:
+    """The model as shapes alone, and the weights that it needs."""
+    specs = []
+
+    def source(spec: WeightSpec) -> Weight:
+        specs.append(spec)
+        return precision.abstract(spec.role, spec.shape)
+
+    return Decoder(config, source, options), specs

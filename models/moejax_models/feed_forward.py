@@ -1,0 +1,54 @@
+"""The feed-forward modules: one MLP, or a router over many."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from moejax_kernels import experts, route
+from moejax_kernels.quantized import Weight
+from moejax_models.config import MlpConfig, MoeConfig
+from moejax_models.layers import Linear, Table
+from moejax_models.step import Step
+from moejax_models.weights import Scope
+
+
+class Mlp(nnx.Module):
+    def __init__(self, scope: Scope, config: MlpConfig, hidden: int) -> None:
+        self.gate = Linear(scope / "gate", hidden, config.width)
+        self.up = Linear(scope / "up", hidden, config.width)
+        self.down = Linear(scope / "down", config.width, hidden)
+
+    def __call__(self, x: jax.Array, step: Step) -> jax.Array:
+        """[T, hidden] -> [T, hidden]."""
+        gate, up = (project(x, step).astype(jnp.float32) for project in (self.gate, self.up))
+        return self.down((jax.nn.silu(gate) * up).astype(x.dtype), step)
+
+
+class Experts(nnx.Module):
+    def __init__(self, scope: Scope, config: MoeConfig, hidden: int) -> None:
+        self.gate = (scope / "gate").param("matrix", config.experts, config.width, hidden)
+        self.up = (scope / "up").param("matrix", config.experts, config.width, hidden)
+        self.down = (scope / "down").param("matrix", config.experts, hidden, config.width)
+
+    @property
+    def matrices(self) -> tuple[Weight, Weight, Weight]:
+        return self.gate.get_value(), self.up.get_value(), self.down.get_value()
+
+    def __call__(self, x: jax.Array, ids: jax.Array, weights: jax.Array, step: Step) -> jax.Array:
+        """x [T, hidden], ids and weights [T, k] -> [T, hidden]."""
+        activations, backend = step.options.activations, step.options.experts
+        return experts(x, ids, weights, *self.matrices, activations=activations, backend=backend)
+
+
+class Moe(nnx.Module):
+    def __init__(self, scope: Scope, config: MoeConfig, hidden: int) -> None:
+        self.config = config
+        self.router = Table(scope / "router", "router", config.experts, hidden)
+        self.experts = Experts(scope / "experts", config, hidden)
+
+    def __call__(self, x: jax.Array, step: Step) -> tuple[jax.Array, jax.Array]:
+        """x [T, hidden] -> [T, hidden], and the experts chosen [T, k]."""
+        ids, weights = route(self.router(x), self.config.routing, backend=step.options.routing)
+        if len(x) > 1:  # Padding must not cost an expert's weights. A lone row is never padding.
+            ids = jnp.where(step.positions[:, None] >= 0, ids, -1)
+        return self.experts(x, ids, weights, step), ids

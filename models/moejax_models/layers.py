@@ -1,0 +1,63 @@
+"""The small modules that attention and the feed-forwards are made of."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+
+from moejax_kernels import linear
+from moejax_kernels.gemm.xla import matmul
+from moejax_models.step import Step
+from moejax_models.weights import Role, Scope
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+        self.weight = scope.param("norm", size)
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[..., size] -> [..., size], computed in float32."""
+        wide = x.astype(jnp.float32)
+        wide *= lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        return (wide * self.weight.get_value().astype(jnp.float32)).astype(x.dtype)
+
+
+class Linear(nnx.Module):
+    """A matrix that may be quantized."""
+
+    def __init__(self, scope: Scope, inputs: int, outputs: int) -> None:
+        self.weight = scope.param("matrix", outputs, inputs)
+
+    def __call__(self, x: jax.Array, step: Step) -> jax.Array:
+        """[T, inputs] -> [T, outputs]."""
+        options, weight = step.options, self.weight.get_value()
+        return linear(x, weight, activations=options.activations, backend=options.linear)
+
+
+class Table(nnx.Module):
+    """A vector for each token or expert, never quantized: an embedding, a head or a router."""
+
+    def __init__(self, scope: Scope, role: Role, entries: int, size: int) -> None:
+        self.weight = scope.param(role, entries, size)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """The logits of x [T, size] against every entry -> float32 [T, entries]."""
+        return matmul(x, self.weight.get_value())
+
+    def look_up(self, ids: jax.Array) -> jax.Array:
+        """ids [T] -> [T, size]."""
+        # Tied to the ids, so that XLA on the CPU does not widen the whole table before a loop.
+        weight, ids = lax.optimization_barrier((self.weight.get_value(), ids))
+        return weight[ids]
+
+
+def rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
+    """Half-split RoPE: x [T, heads, D], positions [T] -> [T, heads, D]."""
+    width = x.shape[-1]
+    frequencies = (theta ** -(np.arange(0, width, 2) / width)).astype(np.float32)
+    angles = positions[:, None, None].astype(jnp.float32) * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

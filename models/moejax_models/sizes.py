@@ -1,0 +1,36 @@
+"""Counts a model's parameters and the bytes that a step reads. The model may be shapes alone."""
+
+import math
+
+from flax import nnx
+
+from moejax_models.decoder import Decoder
+from moejax_models.feed_forward import Moe
+from moejax_models.weights import size_in_bytes
+
+
+def parameters(model: nnx.Module) -> int:
+    """The number of weights, not counting quantization scales."""
+    params = (node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Param))
+    return sum(math.prod(param.get_value().shape) for param in params)
+
+
+def active_parameters(model: Decoder) -> int:
+    """Those that are left when only one token's experts count."""
+    idle = sum(parameters(moe.experts) * _idle_share(moe, 1) for moe in _moes(model))
+    return parameters(model) - round(idle)
+
+
+def weight_bytes_read(model: Decoder, tokens: int) -> int:
+    """The bytes of weights that a step of `tokens` tokens needs, if they route uniformly."""
+    idle = sum(size_in_bytes(moe.experts) * _idle_share(moe, tokens) for moe in _moes(model))
+    embedding = 0 if model.config.tied_head else size_in_bytes(model.embedding)
+    return size_in_bytes(model) - round(idle) - embedding
+
+
+def _moes(model: Decoder) -> list[Moe]:
+    return [module for _, module in nnx.iter_modules(model) if isinstance(module, Moe)]
+
+
+def _idle_share(moe: Moe, tokens: int) -> float:
+    return (1 - moe.config.routing.top_k / moe.config.experts) ** tokens

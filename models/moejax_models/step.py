@@ -1,0 +1,44 @@
+"""What every layer is told about the current forward pass."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+
+from moejax_kernels import RaggedBatch
+from moejax_kernels.backends import BACKENDS
+from moejax_kernels.errors import check_choice
+from moejax_kernels.quantized import ACTIVATIONS
+
+OPERATIONS = ("linear", "routing", "experts", "attention")
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelOptions:
+    """How products round their inputs, and the backend asked for each operation."""
+
+    activations: str = "auto"
+    linear: str = "auto"
+    routing: str = "auto"
+    experts: str = "auto"
+    attention: str = "auto"
+
+    @classmethod
+    def parse(cls, activations: str, backend: str | Mapping[str, str]) -> "KernelOptions":
+        """Takes one backend for all operations, or one for each of some."""
+        check_choice("activations", activations, ACTIVATIONS)
+        named = backend if isinstance(backend, Mapping) else dict.fromkeys(OPERATIONS, backend)
+        for operation, name in named.items():
+            check_choice("an operation in backend", operation, OPERATIONS)
+            check_choice("backend", name, BACKENDS)
+        return cls(activations, **named)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """The ragged batch, each row's position [T] (negative for padding), and the kernel options."""
+
+    batch: RaggedBatch
+    positions: jax.Array
+    options: KernelOptions = dataclasses.field(metadata={"static": True})

@@ -1,0 +1,56 @@
+"""`moejax bench`."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from moejax.bench import model as model_bench
+from moejax.bench import moe as moe_bench
+from moejax.cli import flags
+from moejax.cli.output import write_rows
+from moejax_kernels.quantized import FORMATS
+
+app = typer.Typer(help="Time kernels and models.", no_args_is_help=True, rich_markup_mode=None)
+
+Format = Annotated[str, Option(help=f"The weights: bfloat16, {', '.join(FORMATS)}.")]
+KernelBackend = Annotated[str, Option(help="auto, mosaic, triton or xla.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
+
+
+@app.command()
+def moe(
+    shape: Annotated[list[str], Option(help="A layer's shape; repeatable.")] = list(moe_bench.SHAPES),
+    tokens: Annotated[list[int], Option(help="Tokens a call; repeatable.")] = list(moe_bench.TOKENS),
+    format: Format = "fp8-block",
+    backend: KernelBackend = "auto",
+    json: Json = False,
+) -> None:
+    """Time the whole expert layer, from router logits to the weighted sum."""
+    write_rows(moe_bench.run(shape, tokens, format, backend), len(shape) * len(tokens), json)
+
+
+@app.command()
+def model(
+    preset: Annotated[str, Option(help="The model, with random weights.")] = "qwen3-30b-a3b",
+    layers: Annotated[int | None, Option(help="Keep only the first layers.")] = None,
+    format: Format = "fp8-block",
+    backend: flags.Backend = "auto",
+    batch: Annotated[list[int], Option(help="Sequences in decode; repeatable.")] = [1, 64],
+    context: Annotated[int, Option(help="Prompt tokens a sequence in decode.")] = 1024,
+    new_tokens: Annotated[int, Option(help="Decode steps to time.")] = 128,
+    prompt_tokens: Annotated[int, Option(help="Tokens in prefill.")] = 8192,
+    json: Json = False,
+) -> None:
+    """Time a whole model's prefill and decode."""
+    rows = model_bench.run(
+        preset,
+        layers=layers,
+        format=format,
+        backend=flags.parse_backend(backend),
+        batches=batch,
+        context=context,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+    )
+    write_rows(rows, 1 + len(batch), json)

@@ -1,0 +1,29 @@
+"""The flags that several commands share. They are `moejax.load`'s arguments with dashes."""
+
+from typing import Annotated
+
+from typer import Option
+
+from moejax_kernels.errors import ArgumentError
+from moejax_kernels.quantized import FORMATS
+
+Dtype = Annotated[str, Option(help="bfloat16 or float32.")]
+Quantize = Annotated[str | None, Option(help=f"Quantize while loading: {', '.join(FORMATS)}.")]
+Activations = Annotated[str, Option(help="auto, fp8 or unquantized.")]
+Backend = Annotated[
+    str, Option(help="auto, mosaic, triton or xla; or by operation: experts=triton,linear=xla.")
+]
+MaxContext = Annotated[int | None, Option(help="The most tokens in a prompt and its reply.")]
+MaxBatch = Annotated[int | None, Option(help="The most sequences that run at once.")]
+CacheBytes = Annotated[int | None, Option(help="The size of the cache.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+
+
+def parse_backend(flag: str) -> str | dict[str, str]:
+    """A name as it is, or "operation=name,..." as a dictionary."""
+    if "=" not in flag:
+        return flag
+    pairs = [[part.strip() for part in pair.split("=")] for pair in flag.split(",")]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ArgumentError(f"--backend takes a name, or operation=name pairs; got {flag!r}")
+    return dict(pairs)

@@ -1,0 +1,70 @@
+"""`moejax generate`."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+import moejax
+from moejax.cli import flags
+from moejax.cli.output import write
+from moejax.engine.request import Settings
+from moejax_kernels.errors import ArgumentError
+
+
+def generate(
+    model: Annotated[str, Argument(help="A Hub id or a folder.")],
+    prompt: Annotated[str, Option(help="The text to continue.")],
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
+    max_new_tokens: Annotated[int, Option(help="The most tokens to add.")] = 64,
+    temperature: Annotated[float, Option(help="0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int | None, Option(help="Sample from this many tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample from this much probability.")] = None,
+    seed: Annotated[int, Option(help="Fixes the random stream.")] = 0,
+    stop: Annotated[list[str] | None, Option(help="A string that ends the text; repeatable.")] = None,
+    stop_token_ids: Annotated[list[int] | None, Option(help="A token that ends it; repeatable.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's own end.")] = False,
+    dtype: flags.Dtype = "bfloat16",
+    quantize: flags.Quantize = None,
+    activations: flags.Activations = "auto",
+    backend: flags.Backend = "auto",
+    max_context: flags.MaxContext = None,
+    max_batch: flags.MaxBatch = None,
+    cache_bytes: flags.CacheBytes = None,
+    revision: flags.Revision = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Let the tokenizer run the checkpoint's code.")
+    ] = False,
+) -> None:
+    """Continue a prompt, and stream the text to stdout."""
+    # Checked first, since the model may take minutes to load.
+    if not prompt:
+        raise ArgumentError("the prompt is empty")
+    settings = Settings(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=tuple(stop or ()),
+        stop_token_ids=tuple(stop_token_ids or ()),
+    )
+    lm = moejax.load(
+        model,
+        dtype=dtype,
+        quantize=quantize,
+        activations=activations,
+        backend=flags.parse_backend(backend),
+        max_context=max_context,
+        max_batch=max_batch,
+        cache_bytes=cache_bytes,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    )
+    if lm.tokenizer is None:
+        raise ArgumentError(f"{model} has no tokenizer, so it cannot take --prompt")
+    request = [{"role": "user", "content": prompt}] if chat else prompt
+    completion = lm.generate(request, **vars(settings), ignore_eos=ignore_eos, on_text=write)
+    write("\n")
+    if completion.finish_reason == "length":
+        print(f"(stopped at --max-new-tokens {max_new_tokens})", file=sys.stderr)

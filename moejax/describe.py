@@ -1,0 +1,75 @@
+"""A model's description, for `lm.describe()` and `moejax info`."""
+
+import collections
+import itertools
+
+from moejax import memory
+from moejax.memory import Limits, show_bytes
+from moejax_kernels.quantized import format_of, uses_fp8_activations
+from moejax_models import sizes
+from moejax_models.attention import PAGE_SIZE
+from moejax_models.choices import choices
+from moejax_models.config import LayerConfig, MoeConfig
+from moejax_models.decoder import Decoder
+from moejax_models.weights import size_in_bytes
+
+_STEP_SIZES = [2**n for n in range(14)]  # The numbers of tokens that a step can have.
+
+
+class _Text(str):
+    """A string that a notebook shows as it is, not quoted."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe(name: str, model: Decoder, limits: Limits) -> str:
+    """The model may be shapes alone."""
+    config, weights = model.config, size_in_bytes(model)
+    format = format_of(model.layers[0].attention.q.weight.get_value())
+    fp8 = uses_fp8_activations(format, model.options.activations)
+    total, active = sizes.parameters(model), sizes.active_parameters(model)
+    rows = [
+        ("Model", name),
+        ("Family", f"{config.family}, hidden size {config.hidden_size:,}, vocabulary {config.vocab_size:,}"),
+        *(("Layers", f"{n} x {_layer(layer)}") for layer, n in collections.Counter(config.layers).items()),
+        ("Parameters", f"{_count(total)}, of which {_count(active)} are active for a token"),
+        ("Weights", f"{show_bytes(weights)}, matrices in {format}"),
+        ("Activations", model.dtype + (", rounded to FP8 for the matrices" if fp8 else "")),
+        (
+            "Cache",
+            f"{show_bytes(limits.cache_bytes)} for {limits.pages * PAGE_SIZE:,} tokens, "
+            f"{show_bytes(limits.page_bytes // PAGE_SIZE)} each",
+        ),
+        ("Memory", f"{show_bytes(weights + limits.cache_bytes)} on {memory.device_name()}"),
+        (
+            "Limits",
+            f"max_context {limits.max_context:,} (the model allows {config.max_context:,}), "
+            f"max_batch {limits.max_batch}",
+        ),
+    ]
+    return _Text("\n".join([*(f"{label:<12} {value}" for label, value in rows), "Backends", *_backends(model)]))
+
+
+def _layer(layer: LayerConfig) -> str:
+    attention, mlp = layer.attention, layer.feed_forward
+    heads = f"{attention.heads} heads of {attention.head_dim} on {attention.kv_heads} KV heads"
+    if isinstance(mlp, MoeConfig):
+        return f"{heads}; top {mlp.routing.top_k} of {mlp.experts} experts of width {mlp.width:,}"
+    return f"{heads}; an MLP of width {mlp.width:,}"
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:.2f} B" if parameters >= 1e8 else f"{parameters:,}"
+
+
+def _backends(model: Decoder) -> list[str]:
+    """A line for each operation and range of step sizes that has a choice of its own."""
+    picks = {tokens: dict(choices(model, tokens)) for tokens in _STEP_SIZES}
+    lines = []
+    for operation in sorted(picks[1]):
+        for _, run in itertools.groupby(_STEP_SIZES, lambda n, op=operation: picks[n][op].backend):  # type: ignore[misc]
+            first, *rest = run
+            choice, span = picks[first][operation], f"{first}-{rest[-1]}" if rest else str(first)
+            lines.append(f"  {operation:<24} {span + ' tokens':<17} {choice.backend:<7} {choice.reason}")
+    return lines

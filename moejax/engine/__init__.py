@@ -1,0 +1,1 @@
+"""The engine: a scheduler on the host, and compiled prefill and decode programs on the device."""

@@ -1,0 +1,108 @@
+"""The compiled programs. Each takes the model's arrays as arguments and updates the cache in place."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from moejax.engine.sampling import Sampling, sample
+from moejax_kernels import RaggedBatch
+from moejax_models.decoder import Cache, Decoder
+
+MOST_STEPS = 64  # Of one trip through the decode loop.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FlatModel:
+    """A model taken apart once, since walking its modules at every call takes milliseconds."""
+
+    arrays: list[jax.Array]
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    def build(self) -> Decoder:
+        return jax.tree.unflatten(self.structure, self.arrays)
+
+
+class Slots(NamedTuple):
+    """The B sequences that decode together.
+
+    Attributes:
+        token: int32 [B], each one's last token, which is not in the cache yet.
+        length: int32 [B], its length with that token.
+        drawn: int32 [B], how many of its tokens were generated.
+        budget: int32 [B], how many more it may have; 0 in a slot that is idle.
+    """
+
+    token: jax.Array
+    length: jax.Array
+    drawn: jax.Array
+    budget: jax.Array
+
+
+class _Trip(NamedTuple):
+    step: jax.Array
+    slots: Slots
+    cache: Cache
+    tokens: jax.Array
+    logprobs: jax.Array
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def prefill(
+    model: FlatModel, cache: Cache, tokens: jax.Array, batch: RaggedBatch
+) -> tuple[Cache, jax.Array]:
+    """Puts a chunk of prompt tokens [T] in the cache; also returns their states [T, hidden]."""
+    output = model.build()(tokens, batch, cache)
+    return output.cache, output.hidden
+
+
+@jax.jit
+def head(model: FlatModel, hidden: jax.Array) -> jax.Array:
+    """Final hidden states [T, hidden] -> logits [T, vocabulary]."""
+    return model.build().logits(hidden)
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def decode(
+    model: FlatModel,
+    cache: Cache,
+    slots: Slots,
+    page_table: jax.Array,
+    sampling: Sampling,
+    stop_tokens: jax.Array,
+    steps: jax.Array,
+) -> tuple[Cache, jax.Array, jax.Array]:
+    """Generates up to `steps` tokens for each slot, without returning to Python.
+
+    A slot goes idle after its budget or one of its `stop_tokens` [B, S], and the loop ends early
+    once all are. Returns the cache, and tokens and log-probabilities [MOST_STEPS, B], in which a
+    slot's entries after its last mean nothing.
+    """
+    decoder, width = model.build(), len(slots.token)
+
+    def unfinished(trip: _Trip) -> jax.Array:
+        return (trip.step < steps) & (trip.slots.budget > 0).any()
+
+    def advance(trip: _Trip) -> _Trip:
+        token, length, drawn, budget = trip.slots
+        active = budget > 0
+        starts = jnp.arange(width + 1, dtype=jnp.int32)
+        output = decoder(token, RaggedBatch(starts, length * active, page_table), trip.cache)
+        token, logprob = sample(decoder.logits(output.hidden), sampling, drawn)
+        going_on = active & (token[:, None] != stop_tokens).all(1)
+        return _Trip(
+            trip.step + 1,
+            Slots(token, length + 1, drawn + 1, (budget - 1) * going_on),
+            output.cache,
+            trip.tokens.at[trip.step].set(token),
+            trip.logprobs.at[trip.step].set(logprob),
+        )
+
+    record = functools.partial(jnp.zeros, (MOST_STEPS, width))
+    start = _Trip(jnp.int32(0), slots, cache, record(jnp.int32), record(jnp.float32))
+    end = lax.while_loop(unfinished, advance, start)
+    return end.cache, end.tokens, end.logprobs

@@ -1,0 +1,129 @@
+"""A loaded model, and what can be asked of it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from moejax import describe, prompts
+from moejax.engine.engine import Engine
+from moejax.engine.request import Request, Settings, as_tuple
+from moejax.memory import Limits
+from moejax.prompts import Prompt
+from moejax.text import TextStream
+from moejax_checkpoints.tokenizer import Tokenizer
+from moejax_kernels.errors import ArgumentError
+from moejax_models.decoder import Decoder
+
+
+class LanguageModel:
+    """A model with its tokenizer and cache. Made by `moejax.load` and `moejax.random` only.
+
+    A prompt is a string, a list of chat messages, or token ids. Wherever one is taken, a list of
+    prompts gives a list of results.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        model: Decoder,
+        limits: Limits,
+        tokenizer: Tokenizer | None = None,
+        eos_token_ids: Sequence[int] = (),
+    ) -> None:
+        self._name, self._engine = name, Engine(model, limits)
+        self._tokenizer, self._eos_token_ids = tokenizer, tuple(eos_token_ids)
+
+    @property
+    def model(self) -> Decoder:
+        """The Flax NNX module."""
+        return self._engine.model
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The transformers tokenizer, or None if the model has none."""
+        return self._tokenizer
+
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        stop: str | Iterable[str] = (),
+        stop_token_ids: Iterable[int] = (),
+        ignore_eos: bool = False,
+        on_text: Callable[[str], object] | None = None,
+    ) -> Any:
+        """Continues a prompt. Returns a `Completion`, or a list of them for a list of prompts.
+
+        Args:
+            prompt: with `max_new_tokens` more, it must fit `max_context`.
+            max_new_tokens: the most tokens to add.
+            temperature: divides the logits; 0 takes the likeliest token.
+            top_k: keeps only this many of the likeliest tokens.
+            top_p: then keeps the fewest of them whose probabilities add up to this.
+            seed: with a prompt's index in the list, fixes its random stream.
+            stop: strings that end the text.
+            stop_token_ids: tokens that end it, besides the model's own.
+            ignore_eos: whether to go on past the model's own stop tokens.
+            on_text: called with each piece of one prompt's text as it is generated.
+        """
+        vocabulary = self.model.config.vocab_size
+        stop_ids = prompts.check_token_ids(as_tuple(stop_token_ids), vocabulary, "stop_token_ids")
+        settings = Settings(
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=as_tuple(stop),
+            stop_token_ids=(*stop_ids, *(() if ignore_eos else self._eos_token_ids)),
+        )
+        encoded, many = self._encode(prompt, room=max_new_tokens)
+        if self.tokenizer is None and (settings.stop or on_text):
+            raise ArgumentError("stop strings and on_text need a tokenizer, and this model has none")
+        if on_text and len(encoded) > 1:
+            raise ArgumentError(f"on_text takes one prompt; got {len(encoded)}")
+        requests = [Request(ids, settings, index) for index, ids in enumerate(encoded)]
+        if self.tokenizer is not None:
+            for request in requests:
+                request.text = TextStream(self.tokenizer, request.prompt, settings.stop, on_text)
+        self._engine.generate(requests, streaming=on_text is not None)
+        completions = [request.completion() for request in requests]
+        return completions if many else completions[0]
+
+    def logits(self, prompt: Prompt | Sequence[Prompt]) -> Any:
+        """The logits after each token of a prompt, as a float32 NumPy array [tokens, vocabulary]."""
+        encoded, many = self._encode(prompt, room=0)
+        results = [self._engine.logits(ids) for ids in encoded]
+        return results if many else results[0]
+
+    def encode(self, prompt: Prompt | Sequence[Prompt]) -> Any:
+        """The list of token ids that `generate` would start from."""
+        encoded, many = self._encode(prompt, room=None)
+        return encoded if many else encoded[0]
+
+    def describe(self) -> str:
+        """The model's sizes and limits, and the backend that runs each operation and why."""
+        return describe.describe(self._name, self.model, self._engine.limits)
+
+    def __repr__(self) -> str:
+        return f"<moejax.LanguageModel {self._name!r}>"
+
+    def _encode(self, prompt: Any, room: int | None) -> tuple[list[list[int]], bool]:
+        """Each prompt's ids, checked to leave `room` in the context; and whether it was a list."""
+        several, many = prompts.split(prompt)
+        limit, encoded = self._engine.limits.max_context, []
+        for index, one in enumerate(several):
+            name = f"prompt {index}" if many else "the prompt"
+            ids = prompts.encode(one, self.tokenizer, self.model.config.vocab_size, name)
+            if room is not None and len(ids) + room > limit:
+                more = f" and max_new_tokens is {room:,}" if room else ""
+                raise ArgumentError(
+                    f"{name} is too long: it has {len(ids):,} tokens{more}, but max_context is "
+                    f"{limit:,} (the model allows {self.model.config.max_context:,})"
+                )
+            encoded.append(ids)
+        return encoded, many

@@ -1,0 +1,122 @@
+"""Sizes the cache, and refuses a model that does not fit before any of it is loaded."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from moejax.engine.scheduler import pages_for
+from moejax_kernels.errors import ArgumentError, MoejaxError, check_integer
+from moejax_models.attention import PAGE_SIZE
+from moejax_models.decoder import Decoder
+from moejax_models.weights import size_in_bytes
+
+_DEFAULT_CONTEXT = 32768
+
+
+class OutOfMemoryError(MoejaxError):
+    """The model, its cache or a step does not fit the device."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """Tokens a sequence, sequences at once, and the cache's pages and their size in bytes."""
+
+    max_context: int
+    max_batch: int
+    pages: int
+    page_bytes: int
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.pages * self.page_bytes
+
+
+def plan_limits(
+    model: Decoder, max_context: int | None, max_batch: int | None, cache_bytes: int | None
+) -> Limits:
+    """Fills in the limits that the caller left open. The model may be shapes alone."""
+    on_cpu = jax.default_backend() == "cpu"
+    page_bytes = size_in_bytes(jax.eval_shape(lambda: model.empty_cache(1)))
+    max_batch = (16 if on_cpu else 64) if max_batch is None else max_batch
+    check_integer("max_batch", max_batch, 1)
+    if max_context is not None:
+        check_integer("max_context", max_context, 1, model.config.max_context)
+    context = max_context or min(model.config.max_context, _DEFAULT_CONTEXT)
+    least = pages_for(max_context or 1)
+    if cache_bytes is None:
+        share = 2**30 if on_cpu else ((free_bytes() or 0) - size_in_bytes(model)) // 4
+        pages = max(min(share // page_bytes, max_batch * pages_for(context)), least)
+    else:
+        check_integer("cache_bytes", cache_bytes, 1)
+        pages = cache_bytes // page_bytes
+        if pages < least:
+            raise ArgumentError(
+                f"cache_bytes is {cache_bytes:,}, but {max_context or PAGE_SIZE:,} tokens need "
+                f"{least * page_bytes:,}"
+            )
+    return Limits(int(min(context, pages * PAGE_SIZE)), int(max_batch), int(pages), page_bytes)
+
+
+def check_fits(model: object, cache_bytes: int) -> None:
+    """Raises if a pytree of weights, given as shapes, and a cache need more than is free."""
+    weights, free = size_in_bytes(model), free_bytes()
+    if free is not None and weights + cache_bytes > free:
+        advice = "quantize it, or lower max_context or cache_bytes"
+        if jax.default_backend() == "gpu":
+            advice += "; JAX takes 75% of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION says more"
+        raise OutOfMemoryError(
+            f"the model does not fit: it needs {show_bytes(weights)} for weights and "
+            f"{show_bytes(cache_bytes)} for the cache, and {device_name()} has "
+            f"{show_bytes(free)} free ({advice})"
+        )
+
+
+@contextlib.contextmanager
+def out_of_memory_named() -> Iterator[None]:
+    """Turns XLA's report of a failed allocation into a one-line error."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise OutOfMemoryError(
+            f"{device_name()} ran out of memory; lower cache_bytes or max_batch, or free other "
+            f"arrays ({str(error).splitlines()[0]})"
+        ) from error
+
+
+def free_bytes() -> int | None:
+    """The memory that the default device can still allocate, if the system tells."""
+    stats = jax.local_devices()[0].memory_stats()
+    if jax.default_backend() != "cpu" and stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    available = _number_in("/proc/meminfo", r"MemAvailable:\s+(\d+)")
+    if available is None:
+        return None
+    limit = _number_in("/sys/fs/cgroup/memory.max", r"(\d+)")  # A container's own limit.
+    used = _number_in("/sys/fs/cgroup/memory.stat", r"^anon (\d+)") or 0
+    return available * 1024 if limit is None else min(available * 1024, limit - used)
+
+
+def _number_in(path: str, pattern: str) -> int | None:
+    try:
+        match = re.search(pattern, Path(path).read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(match[1]) if match else None
+
+
+def device_name() -> str:
+    return jax.local_devices()[0].device_kind
+
+
+def show_bytes(count: int) -> str:
+    """A size in decimal units, such as "1.37 GB"."""
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= size:
+            return f"{count / size:.2f} {unit}"
+    return f"{count / 1e3:.1f} kB"

@@ -1,0 +1,36 @@
+"""Progress on stderr, for work that turns out to be long."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+_PATIENCE = 2.0  # Seconds of silence before anything is shown.
+
+
+def bar(what: str, total: int, unit: str, *, hidden: bool = False) -> Any:
+    """A progress bar. In a log file, it adds a line only now and then."""
+    return tqdm(
+        desc=what,
+        total=total,
+        unit=unit,
+        unit_scale=unit == "B",
+        delay=_PATIENCE,
+        mininterval=0.2 if sys.stderr.isatty() else 2,
+        leave=False,
+        disable=hidden,
+    )
+
+
+@contextlib.contextmanager
+def notice(message: str) -> Iterator[None]:
+    """Says what is going on if the block, whose progress cannot be measured, takes long."""
+    timer = threading.Timer(_PATIENCE, tqdm.write, [message], {"file": sys.stderr})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -1,0 +1,88 @@
+"""The forms that a prompt may take, and their token ids."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from moejax_checkpoints.errors import brief
+from moejax_checkpoints.tokenizer import Tokenizer
+from moejax_kernels.errors import ArgumentError
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+def split(prompts: Any) -> tuple[list[Any], bool]:
+    """A prompt or a list of prompts -> a list of prompts, and whether it was one already."""
+    prompts = _plain(prompts)
+    many = isinstance(prompts, list) and bool(prompts) and isinstance(_plain(prompts[0]), str | list)
+    return (prompts, True) if many else ([prompts], False)
+
+
+def encode(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int, name: str) -> list[int]:
+    """The token ids of one prompt, which errors call `name`."""
+    prompt = _plain(prompt)
+    if not isinstance(prompt, str | list):
+        raise ArgumentError(
+            f"{name} must be a string, a list of chat messages or a list of token ids; "
+            f"got {type(prompt).__name__}"
+        )
+    if prompt and (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
+        prompt = _tokenize(prompt, tokenizer, name)
+    if not prompt:
+        raise ArgumentError(f"{name} is empty")
+    return check_token_ids(prompt, vocabulary, name)
+
+
+def check_token_ids(ids: Sequence[Any], vocabulary: int, name: str) -> list[int]:
+    """`ids` as Python integers. Raises unless all are in the vocabulary."""
+    checked = []
+    for position, token in enumerate(ids):
+        if type(token) is not int:
+            token = _plain(token)
+            if not isinstance(token, numbers.Integral) or isinstance(token, bool):
+                raise ArgumentError(f"{name} has {token!r:.60} at position {position}, not a token id")
+        if not 0 <= int(token) < vocabulary:
+            raise ArgumentError(
+                f"{name} has token id {token} at position {position}, outside the vocabulary "
+                f"of 0 to {vocabulary - 1}"
+            )
+        checked.append(int(token))
+    return checked
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, tuples and ranges as lists."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple | range) else value
+
+
+def _tokenize(prompt: str | list[Any], tokenizer: Tokenizer | None, name: str) -> list[int]:
+    if tokenizer is None:
+        raise ArgumentError(f"{name} is text, but this model has no tokenizer; give token ids")
+    text = prompt if isinstance(prompt, str) else _render_chat(prompt, tokenizer, name)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"{name} is not valid Unicode at character {error.start}") from None
+    # A chat template writes its own special tokens.
+    return tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+
+
+def _render_chat(messages: list[Any], tokenizer: Tokenizer, name: str) -> str:
+    for number, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise ArgumentError(f"message {number} of {name} needs a role and content")
+        if not isinstance(message.get("content"), str) and "tool_calls" not in message:
+            raise ArgumentError(
+                f"message {number} of {name} needs a string as its content; "
+                "images and other media are not supported"
+            )
+    if not tokenizer.chat_template:
+        raise ArgumentError(f"{name} is a chat, but this model has no chat template")
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        raise ArgumentError(f"the chat template refused {name}: {brief(error)}") from error
