@@ -5,6 +5,10 @@ from moejax_kernels import backends
 from tests.support import simulate
 
 
+def pytest_addoption(parser):
+    parser.addoption("--granite-layer", help="a layer saved by `python -m tests.support.granite`")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (obstacle := backends.machine_obstacle("mosaic")):
         pytest.skip(obstacle)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_SECONDS = 0.01  # A run this long hides the cost of starting it.
+_SECONDS = 0.02  # A run this long hides the cost of starting it.
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -20,29 +20,38 @@ def seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def repeated(function: Callable[..., Any]) -> Any:
+    """A program `(rounds, shared, inputs, results) -> results` of `function(shared, input)` calls.
+
+    Every result is carried out of the loop, in donated arrays, so that XLA can drop no call.
+    """
+
+    def repeat(rounds: jax.Array, shared: Any, inputs: Sequence[Any], results: Any) -> Any:
+        def one_round(index: jax.Array, _: Any) -> Any:
+            # Tied to the round, no call can be lifted out of the loop or merged with another.
+            return [function(*lax.optimization_barrier((shared, one, index))[:2]) for one in inputs]
+
+        return lax.fori_loop(0, rounds, one_round, results)
+
+    return jax.jit(repeat, donate_argnums=3)
+
+
 def time_us(function: Callable[..., Any], shared: Any, inputs: Sequence[Any]) -> float:
     """The median time in microseconds of `function(shared, input)`.
 
-    The calls rotate over `inputs`, which should touch different memory so that L2 stays cold. Each
-    waits for the one before, and every result is kept, so none is skipped, shared or overlapped.
+    The calls rotate over `inputs`, which should touch different memory so that L2 stays cold.
     """
+    repeat, like = repeated(function), jax.eval_shape(function, shared, inputs[0])
+    results = [jax.tree.map(jnp.zeros_like, like) for _ in inputs]
 
-    @jax.jit
-    def repeat(rounds: jax.Array, shared: Any, inputs: Sequence[Any]) -> Any:
-        def one_round(_: jax.Array, done: jax.Array) -> jax.Array:
-            for one in inputs:
-                one, done = lax.optimization_barrier((one, done))
-                _, done = lax.optimization_barrier((function(shared, one), done))
-            return done + 1
+    def run(rounds: int) -> Any:
+        results[:] = repeat(rounds, shared, inputs, results)
+        return results
 
-        return lax.fori_loop(0, rounds, one_round, jnp.int32(0))
-
-    def run(rounds: int) -> float:
-        return seconds(lambda: repeat(rounds, shared, inputs))
-
-    run(1)
-    rounds = max(1, round(_SECONDS / run(1)))
-    return statistics.median(run(rounds) for _ in range(5)) / rounds / len(inputs) * 1e6
+    seconds(lambda: run(1))
+    rounds = max(1, round(_SECONDS / seconds(lambda: run(1))))
+    median = statistics.median(seconds(lambda: run(rounds)) for _ in range(5))
+    return median / rounds / len(inputs) * 1e6
 
 
 @functools.cache

@@ -18,8 +18,9 @@ Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, sum and wei
 @functools.partial(jax.jit, static_argnames="scale")
 def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> jax.Array:
     """q [T, heads, D] -> [T, heads, D]."""
-    rows, _, width = q.shape
+    rows, heads, width = q.shape
     _, kv_heads, page_size, _ = cache.keys.shape
+    group = heads // kv_heads
     pages_a_step = max(1, _KEYS_A_STEP // page_size)
     keys_a_step = pages_a_step * page_size
     counts = jnp.diff(batch.starts)
@@ -27,7 +28,7 @@ def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> ja
     ends = jnp.cumsum(-(-counts // tile))
     # float32, because XLA on the CPU converts a whole bfloat16 array to slice or update it.
     queries = jnp.pad(q.astype(jnp.float32), ((0, tile), (0, 0), (0, 0)))
-    queries = queries.reshape(rows + tile, kv_heads, -1, width)
+    queries = queries.reshape(rows + tile, kv_heads, group, width)
 
     def attend_tile(index: jax.Array, out: jax.Array) -> jax.Array:
         sequence = (index >= ends).sum()
@@ -36,7 +37,8 @@ def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> ja
         length = batch.lengths[sequence]
         position = length - (batch.starts[sequence + 1] - first) + jnp.arange(tile)
         seen = jnp.minimum(position[-1] + 1, length)
-        tile_q = lax.dynamic_slice_in_dim(queries, first, tile)
+        tile_q = lax.dynamic_slice_in_dim(queries, first, tile).swapaxes(0, 1)
+        tile_q = tile_q.reshape(kv_heads, tile * group, width) * scale
 
         def add_pages(step: jax.Array, state: Softmax) -> Softmax:
             pages = batch.page_table[sequence, step * pages_a_step + jnp.arange(pages_a_step)]
@@ -45,14 +47,14 @@ def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> ja
                 read_pages(a, pages).swapaxes(0, 1).reshape(kv_heads, keys_a_step, width)
                 for a in (cache.keys, cache.values)
             )
-            logits = contract("tgrd,gkd->gtrk", tile_q, k) * scale
+            logits = contract("gqd,gkd->gqk", tile_q, k)
             v = jnp.where(key[:, None] < seen, v, 0)
-            visible = key <= position[:, None, None]
-            return softmax_step(state, logits, visible, lambda p: contract("gtrk,gkd->gtrd", p, v))
+            visible = key <= position.repeat(group)[:, None]
+            return softmax_step(state, logits, visible, lambda p: contract("gqk,gkd->gqd", p, v))
 
-        shape = (kv_heads, tile, queries.shape[2])
-        state = lax.fori_loop(0, -(-seen // keys_a_step), add_pages, softmax_start(shape, width))
-        result = softmax_finish(state).swapaxes(0, 1)
+        state = softmax_start(tile_q.shape[:2], width)
+        state = lax.fori_loop(0, -(-seen // keys_a_step), add_pages, state)
+        result = softmax_finish(state).reshape(kv_heads, tile, group, width).swapaxes(0, 1)
         # A last tile runs over into later sequences' rows, which they then overwrite.
         result = jnp.where((position < length)[:, None, None, None], result, 0)
         return lax.dynamic_update_slice_in_dim(out, result, first, 0)

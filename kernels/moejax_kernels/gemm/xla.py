@@ -1,5 +1,7 @@
 """The matrix product in plain JAX."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -15,18 +17,20 @@ def widen(weight: Weight) -> jax.Array:
 def matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
     """x [M, K] times weight [N, K], summed in float32 -> float32 [M, N]."""
     x, rows = x.astype(weight.dtype), len(x)
-    if rows == 1 and x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
-        # For one row, XLA on the CPU would first write the whole matrix out in float32.
-        x = jnp.pad(x, ((0, 1), (0, 0)))
-    # The CPU library repacks the right operand on every call, so the weight goes on the left.
-    product = lax.dot_general(
-        weight,
-        x,
-        (((1,), (1,)), ((), ())),
+    dot = functools.partial(
+        jnp.einsum,
         precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else None,
         preferred_element_type=jnp.float32,
     )
-    return product.T[:rows]
+    if jax.default_backend() == "cpu":
+        if x.dtype == jnp.float32 and rows < 128:
+            # The CPU library repacks its right operand on every call, which should be the small
+            # one. The barriers keep XLA from folding the transposes back in.
+            columns = lax.optimization_barrier(x.T)
+            return lax.optimization_barrier(dot("nk,km->nm", weight, columns)).T
+        if rows == 1:  # XLA would first write the whole matrix out in float32.
+            x = jnp.pad(x, ((0, 1), (0, 0)))
+    return dot("mk,nk->mn", x, weight)[:rows]
 
 
 def as_input(x: jax.Array, dtype: jnp.dtype, fp8: bool) -> jax.Array:

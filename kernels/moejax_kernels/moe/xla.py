@@ -12,6 +12,8 @@ from jax import lax
 from moejax_kernels.gemm.xla import as_input, matmul, widen
 from moejax_kernels.quantized import Weight
 
+State = tuple[jax.Array, jax.Array]  # The next row in expert order, and the sums so far [T, H].
+
 
 @functools.partial(jax.jit, static_argnames="fp8")
 def experts(
@@ -25,16 +27,14 @@ def experts(
 ) -> jax.Array:
     """x [T, H], ids and weights [T, k], gate and up [E, I, H], down [E, H, I] -> [T, H]."""
     (tokens, top_k), count, dtype = ids.shape, gate.shape[0], x.dtype
-    chosen = (ids >= 0) & (ids < count)
-    flat = jnp.where(chosen, ids, count).ravel()
+    flat = jnp.where((ids >= 0) & (ids < count), ids, count).ravel()
     order = jnp.argsort(flat)
     sizes = jnp.bincount(flat, length=count)
-    starts = jnp.cumsum(sizes) - sizes
+    ends = jnp.cumsum(sizes)
     active = jnp.argsort(sizes == 0)
-    tile = _pick_tile(tokens, ids.size / count)
+    tiles = _pick_tiles(tokens, ids.size / count)
     # float32, because XLA on the CPU converts a whole bfloat16 array to slice or update it.
     inputs = as_input(x, dtype, fp8).astype(jnp.float32)
-    token_of_row = jnp.pad(order // top_k, (0, tile))
 
     def run_expert(index: jax.Array, out: jax.Array) -> jax.Array:
         # Tied to the loop's index, the weights are widened an expert at a time, not all up front.
@@ -42,24 +42,36 @@ def experts(
         matrices = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, expert, 0, False), stacks)
         w_gate, w_up, w_down = map(widen, matrices)
 
-        def run_tile(step: jax.Array, out: jax.Array) -> jax.Array:
-            start = starts[expert] + step * tile
-            rows = inputs[lax.dynamic_slice_in_dim(token_of_row, start, tile)]
+        def run_tile(tile: int, state: State) -> State:
+            start, out = state
+            row = start + jnp.arange(tile)
+            pair = order.at[row].get(mode="clip")
+            rows = inputs[pair // top_k]
             hidden = jax.nn.silu(matmul(rows, w_gate)) * matmul(rows, w_up)
-            # A last tile runs over into later experts' rows, which they then overwrite.
-            result = matmul(as_input(hidden, dtype, fp8), w_down)
-            return lax.dynamic_update_slice_in_dim(out, result, start, 0)
+            result = matmul(as_input(hidden, dtype, fp8), w_down) * weights.ravel()[pair, None]
+            token = jnp.where(row < ends[expert], pair // top_k, tokens)
+            return start + tile, out.at[token].add(result, mode="drop")
 
-        return lax.fori_loop(0, -(-sizes[expert] // tile), run_tile, out)
+        def rows_left(least: int, state: State) -> jax.Array:
+            return ends[expert] - state[0] > least
 
-    empty = jnp.zeros((ids.size + tile, x.shape[1]), jnp.float32)
-    out = lax.fori_loop(0, jnp.count_nonzero(sizes), run_expert, empty)
-    terms = out[jnp.argsort(order).reshape(ids.shape)] * weights[..., None]
-    return jnp.where(chosen[..., None], terms, 0).sum(1).astype(dtype)
+        state = (ends[expert] - sizes[expert], out)
+        for tile, smaller in zip(tiles, (*tiles[1:], tiles[-1]), strict=True):
+            more = functools.partial(rows_left, tile - smaller)
+            state = lax.while_loop(more, functools.partial(run_tile, tile), state)
+        return state[1]
+
+    empty = jnp.zeros(x.shape, jnp.float32)
+    return lax.fori_loop(0, jnp.count_nonzero(sizes), run_expert, empty).astype(dtype)
 
 
-def _pick_tile(tokens: int, rows_an_expert: float) -> int:
-    """On a CPU, padding costs as much as real rows; elsewhere, each pass of the loop does."""
+def _pick_tiles(tokens: int, rows_an_expert: float) -> tuple[int, ...]:
+    """The numbers of rows to multiply at once, largest first.
+
+    On a CPU, padding costs as much as real rows; elsewhere, each pass of the loop does.
+    """
     if jax.default_backend() != "cpu":
-        return min(tokens, 256)
-    return min(tokens, 32 if rows_an_expert >= 64 else 16 if rows_an_expert >= 8 else 4)
+        return (min(tokens, 256),)
+    if rows_an_expert >= 64:
+        return (128, 32)
+    return (min(tokens, 16 if rows_an_expert >= 16 else 8),)

@@ -1,0 +1,38 @@
+"""The expert kernels on trained weights and real activations, outliers and skewed routing included."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moejax_kernels import QuantizedArray, Routing, experts, route
+from moejax_kernels.moe import reference
+from moejax_kernels.quantized import FP8
+from moejax_kernels.routing import reference as routing_reference
+from tests.support import arrays, granite
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+@pytest.fixture(scope="module")
+def layer(request):
+    path = request.config.getoption("--granite-layer")
+    return dict(np.load(path)) if path else granite.record_layer()
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("triton", 2), ("triton", 24), ("triton", 600), ("mosaic", 600), ("xla", 600)]
+)
+def test_real_experts(layer, name, tokens):
+    matrices = [
+        QuantizedArray(jnp.asarray(layer[m].view(FP8)), jnp.asarray(layer[f"{m}_scales"]))
+        for m in ("gate", "up", "down")
+    ]
+    x, logits = jnp.asarray(layer["x"][:tokens], jnp.bfloat16), jnp.asarray(layer["logits"][:tokens])
+    got = experts(x, *route(logits, Routing(top_k=8), backend=name), *matrices, backend=name)
+    want = reference.experts(x, *routing_reference.route(logits, Routing(top_k=8)), *matrices, True)
+    # Token by token, since the first one's huge activations would hide all the others.
+    errors = [arrays.error(*rows) for rows in zip(np.asarray(got), want, strict=True)]
+    cost = np.median([arrays.error(*r) for r in zip(want, layer["unquantized_out"], strict=False)])
+    print(f"{name}, {tokens}: mean {np.mean(errors):.4f}, worst {max(errors):.4f}; FP8 costs {cost:.4f}")
+    assert np.mean(errors) < 2 * arrays.FORMATS["fp8-block", "fp8"]
+    assert max(errors) < cost

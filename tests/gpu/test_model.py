@@ -1,0 +1,71 @@
+"""Whole models at real sizes, on the GPU kernels."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import moejax
+from moejax.engine import programs
+from moejax.engine.inputs import decode_inputs
+from moejax_kernels import RaggedBatch
+from moejax_models.weights import size_in_bytes
+from tests.support import arrays
+
+pytestmark = pytest.mark.gpu
+
+PREFILL, DECODE = 2048, 48
+
+
+@jax.jit
+def forward(model, tokens, length, cache):
+    table = jnp.arange(len(cache[0].keys), dtype=jnp.int32)[None, ::-1]
+    out = model(tokens, RaggedBatch(jnp.array([0, len(tokens)]), length[None], table), cache)
+    return model.logits(out.hidden[-256:]), jnp.sort(jnp.stack(out.routes, 1)[-256:]), out.cache
+
+
+def run(backend, quantize):
+    """The logits and the experts of the last prefilled tokens, and of the decoded ones."""
+    lm = moejax.random("qwen3-30b-a3b", layers=4, quantize=quantize, backend=backend, cache_bytes=2**28)
+    tokens = np.random.default_rng(0).integers(151936, size=PREFILL + DECODE, dtype=np.int32)
+    cache, steps = lm.model.empty_cache(17), []
+    for start, end in [(0, PREFILL), *((n, n + 1) for n in range(PREFILL, len(tokens)))]:
+        *results, cache = forward(lm.model, tokens[start:end], np.int32(end), cache)
+        steps.append(jax.device_get(results))
+    return {"prefill": steps[0], "decode": [np.concatenate(a) for a in zip(*steps[1:], strict=True)]}
+
+
+@pytest.mark.parametrize("quantize", ["fp8-block", None])
+def test_four_layers_give_the_xla_logits(quantize):
+    got, want = run("auto", quantize), run("xla", quantize)
+    for phase in got:
+        (logits, routes), (want_logits, want_routes) = got[phase], want[phase]
+        agree = (routes == want_routes).all((1, 2))
+        error = arrays.error(logits[agree], want_logits[agree])
+        print(f"{quantize} {phase}: {error:.4f} on the {agree.mean():.0%} whose experts agree")
+        assert agree.mean() > 0.25
+        assert error < 2e-2
+    assert len(np.unique(got["prefill"][1][:, -1])) > 120  # The last layer still spreads its load.
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+def test_the_loop_copies_neither_cache_nor_weights(batch):
+    model = moejax.random("qwen3-30b-a3b", layers=2, quantize="fp8-block", cache_bytes=2**28).model
+    cache = jax.eval_shape(lambda: model.empty_cache(4096))
+    slots, sampling, stops = decode_inputs([None] * batch, 151936)
+    flat, table = programs.FlatModel(*jax.tree.flatten(model)), np.zeros((batch, 16), np.int32)
+    program = programs.decode.lower(flat, cache, slots, table, sampling, stops, np.int32(1)).compile()
+    memory = program.memory_analysis()
+    assert memory.alias_size_in_bytes == size_in_bytes(cache)
+    # Scratch is a few arrays of logits: too small for any stack of experts or any layer's keys.
+    assert memory.temp_size_in_bytes < (4e6 if batch == 1 else 2e8)
+
+
+def test_generation_follows_the_logits():
+    lm = moejax.random("qwen3-30b-a3b", layers=2, quantize="fp8-block", cache_bytes=2**28)
+    prompts = [list(range(n, 2 * n)) for n in (1, 40, 200)]
+    outs = lm.generate(prompts, max_new_tokens=24, temperature=1.0, top_k=50, top_p=0.9)
+    for prompt, out in zip(prompts, outs, strict=True):
+        logprobs = jax.nn.log_softmax(lm.logits(prompt + out.token_ids[:-1])[-24:])
+        assert np.median(np.abs(logprobs[np.arange(24), np.array(out.token_ids)] - np.array(out.logprobs))) < 0.05
+        assert (np.array(out.logprobs) > np.sort(logprobs)[:, -150]).all()
