@@ -31,8 +31,14 @@ def describe(name: str, model: Decoder, limits: Limits) -> str:
     total, active = sizes.parameters(model), sizes.active_parameters(model)
     rows = [
         ("Model", name),
-        ("Family", f"{config.family}, hidden size {config.hidden_size:,}, vocabulary {config.vocab_size:,}"),
-        *(("Layers", f"{n} x {_layer(layer)}") for layer, n in collections.Counter(config.layers).items()),
+        (
+            "Family",
+            f"{config.family}, hidden size {config.hidden_size:,}, vocabulary {config.vocab_size:,}",
+        ),
+        *(
+            ("Layers", f"{n} x {_layer(layer)}")
+            for layer, n in collections.Counter(config.layers).items()
+        ),
         ("Parameters", f"{_count(total)}, of which {_count(active)} are active for a token"),
         ("Weights", f"{show_bytes(weights)}, matrices in {format}"),
         ("Activations", model.dtype + (", rounded to FP8 for the matrices" if fp8 else "")),
@@ -48,7 +54,11 @@ def describe(name: str, model: Decoder, limits: Limits) -> str:
             f"max_batch {limits.max_batch}",
         ),
     ]
-    return _Text("\n".join([*(f"{label:<12} {value}" for label, value in rows), "Backends", *_backends(model)]))
+    return _Text(
+        "\n".join(
+            [*(f"{label:<12} {value}" for label, value in rows), "Backends", *_backends(model)]
+        )
+    )
 
 
 def _layer(layer: LayerConfig) -> str:
@@ -71,5 +81,7 @@ def _backends(model: Decoder) -> list[str]:
         for _, run in itertools.groupby(_STEP_SIZES, lambda n, op=operation: picks[n][op].backend):  # type: ignore[misc]
             first, *rest = run
             choice, span = picks[first][operation], f"{first}-{rest[-1]}" if rest else str(first)
-            lines.append(f"  {operation:<24} {span + ' tokens':<17} {choice.backend:<7} {choice.reason}")
+            lines.append(
+                f"  {operation:<24} {span + ' tokens':<17} {choice.backend:<7} {choice.reason}"
+            )
     return lines

@@ -83,7 +83,9 @@ class LanguageModel:
         )
         encoded, many = self._encode(prompt, room=max_new_tokens)
         if self.tokenizer is None and (settings.stop or on_text):
-            raise ArgumentError("stop strings and on_text need a tokenizer, and this model has none")
+            raise ArgumentError(
+                "stop strings and on_text need a tokenizer, and this model has none"
+            )
         if on_text and len(encoded) > 1:
             raise ArgumentError(f"on_text takes one prompt; got {len(encoded)}")
         requests = [Request(ids, settings, index) for index, ids in enumerate(encoded)]

@@ -17,8 +17,9 @@ from moejax_models import presets
 from moejax_models.choices import choices
 from moejax_models.config import ModelConfig
 from moejax_models.decoder import Decoder, outline
+from moejax_models.seeded import random_weight
 from moejax_models.step import KernelOptions
-from moejax_models.weights import Precision, Source, WeightSpec, random_weight, size_in_bytes
+from moejax_models.weights import Precision, Source, WeightSpec, size_in_bytes
 
 
 def load(
@@ -93,7 +94,9 @@ def random(
     plan = Plan.make(config, precision, options, max_context, max_batch, cache_bytes)
     memory.check_fits(plan.outline, plan.limits.cache_bytes)
     source = functools.partial(random_weight, precision=precision, seed=seed)
-    return LanguageModel(f"{preset} (random weights)", plan.build("Drawing weights", source), plan.limits)
+    return LanguageModel(
+        f"{preset} (random weights)", plan.build("Drawing weights", source), plan.limits
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,5 +129,8 @@ class Plan:
             bar.update(size_in_bytes(weight))
             return weight
 
-        with memory.out_of_memory_named(), progress.bar(what, size_in_bytes(self.outline), "B") as bar:
+        with (
+            memory.out_of_memory_named(),
+            progress.bar(what, size_in_bytes(self.outline), "B") as bar,
+        ):
             return Decoder(self.outline.config, counted, self.outline.options)

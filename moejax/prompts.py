@@ -16,7 +16,9 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 def split(prompts: Any) -> tuple[list[Any], bool]:
     """A prompt or a list of prompts -> a list of prompts, and whether it was one already."""
     prompts = _plain(prompts)
-    many = isinstance(prompts, list) and bool(prompts) and isinstance(_plain(prompts[0]), str | list)
+    many = (
+        isinstance(prompts, list) and bool(prompts) and isinstance(_plain(prompts[0]), str | list)
+    )
     return (prompts, True) if many else ([prompts], False)
 
 
@@ -42,7 +44,9 @@ def check_token_ids(ids: Sequence[Any], vocabulary: int, name: str) -> list[int]
         if type(token) is not int:
             token = _plain(token)
             if not isinstance(token, numbers.Integral) or isinstance(token, bool):
-                raise ArgumentError(f"{name} has {token!r:.60} at position {position}, not a token id")
+                raise ArgumentError(
+                    f"{name} has {token!r:.60} at position {position}, not a token id"
+                )
         if not 0 <= int(token) < vocabulary:
             raise ArgumentError(
                 f"{name} has token id {token} at position {position}, outside the vocabulary "

@@ -7,6 +7,16 @@ from tests.support import simulate
 
 def pytest_addoption(parser):
     parser.addoption("--granite-layer", help="a layer saved by `python -m tests.support.granite`")
+    parser.addoption(
+        "--require-simulators",
+        action="store_true",
+        help="fail, instead of skipping, if the GPU kernels cannot be interpreted and compiled",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--require-simulators") and not simulate.AVAILABLE:
+        raise pytest.UsageError(simulate.NEEDS)
 
 
 def pytest_runtest_setup(item):

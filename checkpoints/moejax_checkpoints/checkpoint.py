@@ -29,7 +29,9 @@ class Checkpoint:
         """The tokens that end a reply: generation_config.json's, or else config.json's."""
         name = "generation_config.json"
         self.files.fetch([name])
-        generation = Settings(self.files.read_json(name) if self.files.has(name) else {}, f"{name}: ")
+        generation = Settings(
+            self.files.read_json(name) if self.files.has(name) else {}, f"{name}: "
+        )
         return generation.integers("eos_token_id") or self._settings.integers("eos_token_id")
 
     def weights(self, specs: list[WeightSpec], precision: Precision) -> Source:

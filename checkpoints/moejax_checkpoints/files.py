@@ -10,6 +10,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import tqdm
 
 from moejax_checkpoints.errors import CheckpointError, brief
 
@@ -77,7 +78,9 @@ class Files:
             raise CheckpointError(f"{self.folder / _INDEX} has no weight_map of file names")
         names = sorted(set(table.values()))
         for name in names:
-            if any(p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))):
+            if any(
+                p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))
+            ):
                 raise CheckpointError(f"{_INDEX} points outside the checkpoint's folder: {name!r}")
         self.fetch([glob.escape(name) for name in names])
         for name in names:
@@ -86,10 +89,17 @@ class Files:
         return [self.folder / name for name in names]
 
 
+class _PatientBar(tqdm):
+    """Shows nothing for files that are cached or small."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 2, "leave": False})
+
+
 def _download(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=list(patterns)
+            repository, revision=revision, allow_patterns=list(patterns), tqdm_class=_PatientBar
         )
     except hub_errors.GatedRepoError as error:
         raise CheckpointError(

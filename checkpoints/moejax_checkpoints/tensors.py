@@ -76,7 +76,9 @@ def _read_header(path: Path) -> dict[str, Tensor]:
                 raise CheckpointError(f"{path} is truncated inside its header, at {size} bytes")
             header = json.loads(file.read(length))
         header.pop("__metadata__", None)
-        return {name: _locate(path, name, entry, 8 + length, size) for name, entry in header.items()}
+        return {
+            name: _locate(path, name, entry, 8 + length, size) for name, entry in header.items()
+        }
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {brief(error)}") from error
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

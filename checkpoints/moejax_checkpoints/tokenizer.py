@@ -1,6 +1,12 @@
 """Loads a checkpoint's tokenizer and chat template, through transformers."""
 
+import codecs
+import contextlib
+import json
 import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from moejax_checkpoints.errors import CheckpointError, brief
@@ -9,7 +15,9 @@ from moejax_checkpoints.files import Files
 Tokenizer = Any  # One of transformers' tokenizers.
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _OTHERS = (
+    "config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -20,18 +28,38 @@ _OTHERS = (
 
 def load_tokenizer(files: Files, trust_remote_code: bool) -> Tokenizer | None:
     """The tokenizer, or None if the checkpoint has no vocabulary file."""
-    files.fetch([*_VOCABULARIES, *_OTHERS, *(["*.py"] if trust_remote_code else [])])
+    patterns = [*_VOCABULARIES, *_OTHERS, *(["*.py"] if trust_remote_code else [])]
+    files.fetch(patterns)
     if not any(map(files.has, _VOCABULARIES)):
         return None
     logging.getLogger("transformers").addFilter(_not_about_pytorch)
     from transformers import AutoTokenizer  # Here, since importing it takes seconds.
 
     try:
-        return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+        with _without_byte_order_marks(files.folder, patterns) as folder:
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise CheckpointError(
             f"cannot load the tokenizer in {files.folder}: {brief(error)}"
         ) from error
+
+
+@contextlib.contextmanager
+def _without_byte_order_marks(folder: Path, patterns: list[str]) -> Iterator[Path]:
+    """The folder, or a UTF-8 copy of its small files if an editor marked one: transformers fails."""
+    contents = {
+        path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern)
+    }
+    if not any(content.startswith(_MARKS) for content in contents.values()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name, content in contents.items():
+            marked = content.startswith(_MARKS)
+            Path(copy, name).write_bytes(
+                content.decode(json.detect_encoding(content)).encode() if marked else content
+            )
+        yield Path(copy)
 
 
 def _not_about_pytorch(record: logging.LogRecord) -> bool:

@@ -36,12 +36,12 @@ def gpu() -> Gpu | None:
     return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
 
 
-def cores() -> int:
-    """The number of multiprocessors, for kernels that size their grid by it."""
+def required_gpu() -> Gpu:
+    """The GPU, for kernels that size their tiles or grid by it."""
     device = gpu()
     if device is None:
         raise BackendError("this kernel needs an NVIDIA GPU")
-    return device.cores
+    return device
 
 
 def machine_obstacle(backend: str) -> str | None:

@@ -33,7 +33,6 @@ class RaggedBatch:
     page_table: jax.Array
 
 
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KVCache:

@@ -5,14 +5,12 @@ The same constructor so builds a model of shapes alone, of random numbers, or fr
 
 import dataclasses
 import functools
-import zlib
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
 from moejax_kernels import quantize
 from moejax_kernels.errors import check_choice
@@ -75,29 +73,3 @@ class Precision:
 def size_in_bytes(tree: Any) -> int:
     """The memory that a pytree of arrays, or of their shapes, takes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def random_weight(spec: WeightSpec, precision: Precision, seed: int) -> Weight:
-    """A weight drawn on the device, which depends on the seed and its name alone.
-
-    Embeddings have unit variance and matrices preserve it, so tokens stay distinct through the
-    layers and spread over the experts.
-    """
-    return _draw(jnp.uint32(seed), jnp.uint32(zlib.crc32(spec.name.encode())), spec.shape, spec.role, precision)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _draw(
-    seed: jax.Array, name: jax.Array, shape: tuple[int, ...], role: Role, precision: Precision
-) -> Weight:
-    def draw(key: jax.Array) -> Weight:
-        values = jax.random.normal(key, shape[-2:], jnp.float32)
-        if role == "norm":
-            values = 1 + 0.1 * values
-        elif role != "embedding":
-            values *= shape[-1] ** -0.5
-        return precision.store(role, values)
-
-    key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), name)
-    # An expert at a time, so that the whole stack never exists in float32.
-    return lax.map(draw, jax.random.split(key, shape[0])) if len(shape) == 3 else draw(key)

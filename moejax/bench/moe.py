@@ -14,7 +14,8 @@ from moejax.bench.timing import time_us
 from moejax_kernels import Routing, experts, moe, route
 from moejax_kernels.errors import check_choice, check_integer
 from moejax_kernels.quantized import FORMATS
-from moejax_models.weights import Precision, WeightSpec, random_weight, size_in_bytes
+from moejax_models.seeded import random_weight
+from moejax_models.weights import Precision, WeightSpec, size_in_bytes
 
 SHAPES = {  # Experts, top-k, hidden size, expert width.
     "qwen3-30b": (128, 8, 2048, 768),

@@ -20,8 +20,12 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 
 @app.command()
 def moe(
-    shape: Annotated[list[str], Option(help="A layer's shape; repeatable.")] = list(moe_bench.SHAPES),
-    tokens: Annotated[list[int], Option(help="Tokens a call; repeatable.")] = list(moe_bench.TOKENS),
+    shape: Annotated[list[str], Option(help="A layer's shape; repeatable.")] = list(
+        moe_bench.SHAPES
+    ),
+    tokens: Annotated[list[int], Option(help="Tokens a call; repeatable.")] = list(
+        moe_bench.TOKENS
+    ),
     format: Format = "fp8-block",
     backend: KernelBackend = "auto",
     json: Json = False,

@@ -21,9 +21,15 @@ def generate(
     top_k: Annotated[int | None, Option(help="Sample from this many tokens.")] = None,
     top_p: Annotated[float | None, Option(help="Sample from this much probability.")] = None,
     seed: Annotated[int, Option(help="Fixes the random stream.")] = 0,
-    stop: Annotated[list[str] | None, Option(help="A string that ends the text; repeatable.")] = None,
-    stop_token_ids: Annotated[list[int] | None, Option(help="A token that ends it; repeatable.")] = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's own end.")] = False,
+    stop: Annotated[
+        list[str] | None, Option(help="A string that ends the text; repeatable.")
+    ] = None,
+    stop_token_ids: Annotated[
+        list[int] | None, Option(help="A token that ends it; repeatable.")
+    ] = None,
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Go on past the model's own end.")
+    ] = False,
     dtype: flags.Dtype = "bfloat16",
     quantize: flags.Quantize = None,
     activations: flags.Activations = "auto",

@@ -37,7 +37,9 @@ def write_rows(rows: Iterable[Row], total: int, as_json: bool) -> None:
                 write(json.dumps(row) + "\n")
             bar.update()
     if not as_json:
-        keys = list(dict.fromkeys(key for row in done for key in row if key not in ("op", "device")))
+        keys = list(
+            dict.fromkeys(key for row in done for key in row if key not in ("op", "device"))
+        )
         table = Table(*keys, title=done[0]["device"], box=box.SIMPLE_HEAD)
         for row in done:
             table.add_row(*(str(row.get(key, "")) for key in keys))

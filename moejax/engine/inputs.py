@@ -46,7 +46,7 @@ def decode_inputs(slots: Sequence[Running | None], vocabulary: int) -> tuple[Slo
     temperature, top_k, top_p, stream = sampling
     stops: list[Sequence[int]] = [()] * width
     for slot, running in enumerate(slots):
-        if running is None:
+        if running is None or running.request.finish_reason:
             continue
         request, settings = running.request, running.request.settings
         drawn, last = len(request.token_ids), (request.token_ids or request.prompt)[-1]

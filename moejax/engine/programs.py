@@ -54,10 +54,21 @@ class _Trip(NamedTuple):
 @functools.partial(jax.jit, donate_argnames="cache")
 def prefill(
     model: FlatModel, cache: Cache, tokens: jax.Array, batch: RaggedBatch
-) -> tuple[Cache, jax.Array]:
-    """Puts a chunk of prompt tokens [T] in the cache; also returns their states [T, hidden]."""
+) -> tuple[Cache, jax.Array, jax.Array]:
+    """Puts a chunk of prompt tokens [T] in the cache.
+
+    Also returns their final hidden states [T, hidden], and each sequence's last one [B, hidden].
+    """
     output = model.build()(tokens, batch, cache)
-    return output.cache, output.hidden
+    return output.cache, output.hidden, output.hidden[batch.starts[1:] - 1]
+
+
+@jax.jit
+def first_token(
+    model: FlatModel, hidden: jax.Array, sampling: Sampling
+) -> tuple[jax.Array, jax.Array]:
+    """The states [B, hidden] at the prompts' ends -> tokens [B] and their log-probabilities [B]."""
+    return sample(model.build().logits(hidden), sampling, jnp.zeros(len(hidden), jnp.int32))
 
 
 @jax.jit

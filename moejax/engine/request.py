@@ -27,7 +27,9 @@ class Settings:
         check_integer("max_new_tokens", self.max_new_tokens, 1)
         check_integer("seed", self.seed, 0, 2**64 - 1)
         if not 0 <= _real(self.temperature) < math.inf:
-            raise ArgumentError(f"temperature must be 0 or a positive number; got {self.temperature!r}")
+            raise ArgumentError(
+                f"temperature must be 0 or a positive number; got {self.temperature!r}"
+            )
         if self.top_k is not None:
             check_integer("top_k", self.top_k, 1)
         if self.top_p is not None and not 0 < _real(self.top_p) <= 1:
@@ -45,7 +47,11 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def _real(value: Any) -> float:
-    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    return (
+        float(value)
+        if isinstance(value, numbers.Real) and not isinstance(value, bool)
+        else math.nan
+    )
 
 
 @dataclasses.dataclass

@@ -45,15 +45,12 @@ class Scheduler:
         return any(self.slots)
 
     def next_chunk(self, room: int) -> list[list[int]]:
-        """Takes up to `room` prompt tokens that are not cached yet, and lists them by slot.
-
-        A prompt's last token is left to the decode loop, which then samples every new token.
-        """
+        """Takes up to `room` prompt tokens that are not cached yet, and lists them by slot."""
         chunk = []
         for running in self.slots:
             tokens = []
             if running:
-                end = min(running.prefilled + room, len(running.request.prompt) - 1)
+                end = min(running.prefilled + room, len(running.request.prompt))
                 tokens = running.request.prompt[running.prefilled : end]
                 running.prefilled = end
             room -= len(tokens)

@@ -20,19 +20,25 @@ def layer(request):
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens"), [("triton", 2), ("triton", 24), ("triton", 600), ("mosaic", 600), ("xla", 600)]
+    ("name", "tokens"),
+    [("triton", 2), ("triton", 24), ("triton", 600), ("mosaic", 600), ("xla", 600)],
 )
 def test_real_experts(layer, name, tokens):
     matrices = [
         QuantizedArray(jnp.asarray(layer[m].view(FP8)), jnp.asarray(layer[f"{m}_scales"]))
         for m in ("gate", "up", "down")
     ]
-    x, logits = jnp.asarray(layer["x"][:tokens], jnp.bfloat16), jnp.asarray(layer["logits"][:tokens])
+    x, logits = (
+        jnp.asarray(layer["x"][:tokens], jnp.bfloat16),
+        jnp.asarray(layer["logits"][:tokens]),
+    )
     got = experts(x, *route(logits, Routing(top_k=8), backend=name), *matrices, backend=name)
     want = reference.experts(x, *routing_reference.route(logits, Routing(top_k=8)), *matrices, True)
     # Token by token, since the first one's huge activations would hide all the others.
     errors = [arrays.error(*rows) for rows in zip(np.asarray(got), want, strict=True)]
     cost = np.median([arrays.error(*r) for r in zip(want, layer["unquantized_out"], strict=False)])
-    print(f"{name}, {tokens}: mean {np.mean(errors):.4f}, worst {max(errors):.4f}; FP8 costs {cost:.4f}")
+    print(
+        f"{name}, {tokens}: mean {np.mean(errors):.4f}, worst {max(errors):.4f}; FP8 costs {cost:.4f}"
+    )
     assert np.mean(errors) < 2 * arrays.FORMATS["fp8-block", "fp8"]
     assert max(errors) < cost

@@ -1,5 +1,7 @@
 """Whole models at real sizes, on the GPU kernels."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,13 +28,18 @@ def forward(model, tokens, length, cache):
 
 def run(backend, quantize):
     """The logits and the experts of the last prefilled tokens, and of the decoded ones."""
-    lm = moejax.random("qwen3-30b-a3b", layers=4, quantize=quantize, backend=backend, cache_bytes=2**28)
+    lm = moejax.random(
+        "qwen3-30b-a3b", layers=4, quantize=quantize, backend=backend, cache_bytes=2**28
+    )
     tokens = np.random.default_rng(0).integers(151936, size=PREFILL + DECODE, dtype=np.int32)
     cache, steps = lm.model.empty_cache(17), []
     for start, end in [(0, PREFILL), *((n, n + 1) for n in range(PREFILL, len(tokens)))]:
         *results, cache = forward(lm.model, tokens[start:end], np.int32(end), cache)
         steps.append(jax.device_get(results))
-    return {"prefill": steps[0], "decode": [np.concatenate(a) for a in zip(*steps[1:], strict=True)]}
+    return {
+        "prefill": steps[0],
+        "decode": [np.concatenate(a) for a in zip(*steps[1:], strict=True)],
+    }
 
 
 @pytest.mark.parametrize("quantize", ["fp8-block", None])
@@ -54,11 +61,25 @@ def test_the_loop_copies_neither_cache_nor_weights(batch):
     cache = jax.eval_shape(lambda: model.empty_cache(4096))
     slots, sampling, stops = decode_inputs([None] * batch, 151936)
     flat, table = programs.FlatModel(*jax.tree.flatten(model)), np.zeros((batch, 16), np.int32)
-    program = programs.decode.lower(flat, cache, slots, table, sampling, stops, np.int32(1)).compile()
+    program = programs.decode.lower(
+        flat, cache, slots, table, sampling, stops, np.int32(1)
+    ).compile()
     memory = program.memory_analysis()
     assert memory.alias_size_in_bytes == size_in_bytes(cache)
-    # Scratch is a few arrays of logits: too small for any stack of experts or any layer's keys.
-    assert memory.temp_size_in_bytes < (4e6 if batch == 1 else 2e8)
+    # The scratch is what sorting the logits takes. At batch 1 that is less than the query matrix.
+    assert memory.temp_size_in_bytes < 8 * batch * 151936 * 4
+    # Nothing makes FP8 arrays but the kernels, and nothing makes the cache's but the scatters.
+    made = re.findall(
+        r"= (f8e4m3fn\[|bf16\[(?:4096,4,128|2097152),128\])\S* ([\w-]+)\(", program.as_text()
+    )
+    assert {op for _, op in made} <= {
+        "parameter",
+        "get-tuple-element",
+        "bitcast",
+        "scatter",
+        "fusion",
+    }
+    assert [op for _, op in made].count("fusion") == len(jax.tree.leaves(cache))
 
 
 def test_generation_follows_the_logits():
@@ -67,5 +88,10 @@ def test_generation_follows_the_logits():
     outs = lm.generate(prompts, max_new_tokens=24, temperature=1.0, top_k=50, top_p=0.9)
     for prompt, out in zip(prompts, outs, strict=True):
         logprobs = jax.nn.log_softmax(lm.logits(prompt + out.token_ids[:-1])[-24:])
-        assert np.median(np.abs(logprobs[np.arange(24), np.array(out.token_ids)] - np.array(out.logprobs))) < 0.05
+        assert (
+            np.median(
+                np.abs(logprobs[np.arange(24), np.array(out.token_ids)] - np.array(out.logprobs))
+            )
+            < 0.05
+        )
         assert (np.array(out.logprobs) > np.sort(logprobs)[:, -150]).all()

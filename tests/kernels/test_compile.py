@@ -4,7 +4,16 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from moejax_kernels import KVCache, RaggedBatch, Routing, experts, linear, paged_attention, quantize, route
+from moejax_kernels import (
+    KVCache,
+    RaggedBatch,
+    Routing,
+    experts,
+    linear,
+    paged_attention,
+    quantize,
+    route,
+)
 from tests.support import simulate
 
 SHARED_MEMORY = {89: 99 * 1024, 90: 227 * 1024}
@@ -41,7 +50,9 @@ def test_expert_layer(capability, format, tokens):
     assert built & {"vector_gemm", "tile_gemm", "mosaic"} == {gemm[tokens]}
 
 
-@pytest.mark.parametrize(("tokens", "gemm"), [(1, "vector_gemm"), (17, "tile_gemm"), (8192, "mosaic")])
+@pytest.mark.parametrize(
+    ("tokens", "gemm"), [(1, "vector_gemm"), (17, "tile_gemm"), (8192, "mosaic")]
+)
 def test_linear(tokens, gemm):
     assert gemm in build(90, linear, shaped(tokens, 2048), weight("fp8-block", 4096, 2048))
 
@@ -52,4 +63,6 @@ def test_attention(capability, tokens, sequences):
     shapes = [(sequences + 1,), (sequences,), (sequences, 64)]
     batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in shapes))
     cache = KVCache(*[shaped(512, 4, 128, 128)] * 2)
-    assert "attend_pages" in build(capability, paged_attention, shaped(tokens, 32, 128), cache, batch)
+    assert "attend_pages" in build(
+        capability, paged_attention, shaped(tokens, 32, 128), cache, batch
+    )

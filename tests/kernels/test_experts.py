@@ -76,7 +76,9 @@ def test_real_sizes_and_repeatability(rng, format, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "tokens"), [("triton", 1), ("triton", 40_000), ("mosaic", 40_000)])
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("triton", 1), ("triton", 40_000), ("mosaic", 40_000)]
+)
 def test_offsets_past_two_to_the_31(rng, name, tokens):
     """The last expert's weights and the last token's rows both lie past 2**31 elements."""
     count, hidden, width = 601, 7168, 512

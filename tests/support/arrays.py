@@ -49,7 +49,9 @@ def ragged_batch(rng, counts, lengths, page_size):
     needs = [-(-length // page_size) for length in lengths]
     pages = iter(1 + rng.permutation(sum(needs)))
     table = [[next(pages) if i < need else 0 for i in range(max(needs) + 1)] for need in needs]
-    return RaggedBatch(*(jnp.array(a, jnp.int32) for a in (np.cumsum([0, *counts]), lengths, table)))
+    return RaggedBatch(
+        *(jnp.array(a, jnp.int32) for a in (np.cumsum([0, *counts]), lengths, table))
+    )
 
 
 def paged(sequences, batch, page_size):

@@ -33,7 +33,9 @@ def record_layer(number=12, tokens=600):
     x, out = (a.float().numpy() for a in seen)
     moe = moejax.load(GRANITE).model.layers[number].moe
     arrays = {"x": x, "unquantized_out": out, "logits": np.asarray(moe.router(x))}
-    for name, matrix in zip(("gate", "up", "down"), map(quantize, moe.experts.matrices), strict=True):
+    for name, matrix in zip(
+        ("gate", "up", "down"), map(quantize, moe.experts.matrices), strict=True
+    ):
         arrays |= {name: np.asarray(matrix.values).view(np.uint8), f"{name}_scales": matrix.scales}
     return arrays
 

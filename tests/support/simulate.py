@@ -13,6 +13,8 @@ import pytest
 
 from moejax_kernels import backends, triton_launch
 
+AVAILABLE = jax.__version_info__ >= (0, 11, 2) and importlib.util.find_spec("jax_triton")
+NEEDS = "the GPU kernels need Python 3.12, JAX 0.11.2 and jax-triton"
 _TRITON_TYPES = {
     "bfloat16": "bf16",
     "float32": "fp32",
@@ -26,10 +28,13 @@ _LOCK = threading.Lock()  # Triton's interpreter patches its language globally.
 
 @contextlib.contextmanager
 def _pretend(gpu, call):
-    if jax.__version_info__ < (0, 11, 2) or not importlib.util.find_spec("jax_triton"):
-        pytest.skip("the GPU kernels need Python 3.12, JAX 0.11.2 and jax-triton")
+    if not AVAILABLE:
+        pytest.skip(NEEDS)
     jax.clear_caches()
-    with mock.patch.object(backends, "gpu", lambda: gpu), mock.patch.object(triton_launch, "call", call):
+    with (
+        mock.patch.object(backends, "gpu", lambda: gpu),
+        mock.patch.object(triton_launch, "call", call),
+    ):
         yield
     jax.clear_caches()
 
@@ -108,7 +113,9 @@ def _run_grid(kernel, grid, arrays, constants):
         for function in (kernel, tl.sum):  # The second brings in what Triton's own helpers use.
             stack.callback(interpreter._patch_lang(function.fn).restore)
         # Triton 3.6 calls int() on an array of one element, which NumPy no longer allows.
-        stack.enter_context(mock.patch.object(tl.tensor, "__index__", lambda t: t.handle.data.item()))
+        stack.enter_context(
+            mock.patch.object(tl.tensor, "__index__", lambda t: t.handle.data.item())
+        )
         pointers = [a if a is None else pointer(a) for a in arrays]
         grid = (*grid, 1, 1)[:3]
         interpreter.interpreter_builder.set_grid_dim(*grid)

@@ -22,7 +22,9 @@ def in_layer(table: dict[str, str | Stored]) -> dict[str, Stored]:
     """A name table from names within one layer, and tensors' names without `.weight`."""
     entries = {name: Stored(at) if isinstance(at, str) else at for name, at in table.items()}
     return {
-        "layers.{layer}." + name: dataclasses.replace(at, name=f"model.layers.{{layer}}.{at.name}.weight")
+        "layers.{layer}." + name: dataclasses.replace(
+            at, name=f"model.layers.{{layer}}.{at.name}.weight"
+        )
         for name, at in entries.items()
     }
 

@@ -17,7 +17,9 @@ def translate(settings: Settings) -> ModelConfig:
     layers = [
         LayerConfig(
             attention,
-            MlpConfig(width=settings.count("intermediate_size")) if i in dense or (i + 1) % period else moe,
+            MlpConfig(width=settings.count("intermediate_size"))
+            if i in dense or (i + 1) % period
+            else moe,
         )
         for i in range(settings.count("num_hidden_layers"))
     ]

@@ -101,7 +101,9 @@ def pick_config(rows: float) -> Config:
     """The tile for `rows` query rows a sequence and KV head, on average."""
     if rows <= 16:
         return Config(16, 64, 4, 3)
-    return Config(64, 64, 4, 3) if rows <= 512 else Config(128, 64, 8, 3)
+    # The large tile takes 160 KB of shared memory, and compute capability 8.9 has 99 KB.
+    large = rows > 512 and backends.required_gpu().capability in (90, 100)
+    return Config(128, 128, 8, 2) if large else Config(64, 64, 4, 2)
 
 
 @functools.partial(jax.jit, static_argnames="scale")
@@ -113,7 +115,9 @@ def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> ja
     config = pick_config(tokens * group / sequences)
     rows = max(config.rows, triton.next_power_of_2(group))
     programs = most_tiles(batch, tokens, rows // group) * kv_heads
-    splits = min(triton.next_power_of_2(triton.cdiv(2 * backends.cores(), programs)), 32)
+    splits = min(
+        triton.next_power_of_2(triton.cdiv(2 * backends.required_gpu().cores, programs)), 32
+    )
     parts, log_weights = triton_launch.call(
         attend_pages,
         (programs, splits),

@@ -61,7 +61,7 @@ def grouped_gemm(x: Rows, weight: Weight, up: Weight | None, tiles: Tiles) -> Ro
             ],
             "empty": plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
         },
-        grid=(backends.cores(),),
+        grid=(backends.required_gpu().cores,),
         grid_names=("core",),
         num_threads=3,
         thread_name="warpgroup",
@@ -111,7 +111,7 @@ class _Block:
         A panel is (values, scales, column tile). Columns vary fastest, so the tiles of one expert
         run at the same time and share its weights in L2.
         """
-        core, cores = lax.axis_index("core"), backends.cores()
+        core, cores = lax.axis_index("core"), backends.required_gpu().cores
         span = 1 if self.gated else self.panels
         columns = self.out[0].shape[1] // (span * TILE)
 

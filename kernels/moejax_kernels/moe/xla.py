@@ -73,5 +73,5 @@ def _pick_tiles(tokens: int, rows_an_expert: float) -> tuple[int, ...]:
     if jax.default_backend() != "cpu":
         return (min(tokens, 256),)
     if rows_an_expert >= 64:
-        return (128, 32)
-    return (min(tokens, 16 if rows_an_expert >= 16 else 8),)
+        return (96, 24)
+    return (32, 8) if tokens >= 32 else (min(tokens, 8),)

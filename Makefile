@@ -1,0 +1,35 @@
+# `make demo` and `make test` need only Python 3.11 or newer. They set up $(VENV) themselves.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# JAX's CUDA libraries are several gigabytes, so they are installed only beside an NVIDIA GPU.
+EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+
+.PHONY: demo test test-slow lint
+
+demo: $(VENV)/.installed
+	$(BIN)/moejax generate $(MODEL) --quantize fp8-block --chat --max-new-tokens 128 \
+		--prompt "In two sentences, why is the sky blue?"
+
+# Two workers share a GPU only if neither takes most of its memory up front.
+test: $(VENV)/.installed
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2
+
+# Real Granite against transformers, and installs from a wheel and from git. Installs PyTorch.
+test-slow: $(VENV)/.installed
+	$(BIN)/pip install -q -e ".[oracle]"
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -m slow -rP --show-capture=stdout
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "moejax needs Python 3.11 or newer; try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -e ".[$(EXTRAS)]" --quiet
+	touch $@

@@ -1,0 +1,54 @@
+"""Tiny checkpoints that transformers wrote give the numbers that transformers gave."""
+
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support import arrays, tiny
+
+
+@pytest.mark.parametrize("name", tiny.NAMES)
+def test_logits_greedy_tokens_and_logprobs(name):
+    lm, want = tiny.load(name), tiny.expected(name)
+    logits = lm.logits(np.concatenate([want["prompt"], want["greedy"]]))
+    assert logits.dtype == np.float32
+    assert max(map(arrays.error, logits, want["logits"])) < 1e-4
+
+    new = len(want["greedy"])
+    out = lm.generate(want["prompt"], max_new_tokens=new, ignore_eos=True)
+    assert out.token_ids == want["greedy"].tolist()
+    logprobs = jax.nn.log_softmax(want["logits"][-new - 1 : -1])[np.arange(new), want["greedy"]]
+    np.testing.assert_allclose(out.logprobs, logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["granite", "qwen3-mixed"])
+def test_quantizing_while_loading(name):
+    want = tiny.expected(name)
+    logits = tiny.load(name, quantize="fp8-block", activations="unquantized").logits(want["prompt"])
+    assert arrays.error(logits[-8:], want["fp8_logits"]) < 1e-4
+    assert arrays.error(logits, want["logits"][: len(logits)]) > 1e-2
+
+
+@pytest.mark.parametrize("name", ["granite", "qwen3-mixed"])
+def test_a_quantized_model_rounds_its_activations_by_default(name):
+    want = tiny.expected(name)
+    logits = tiny.load(name, quantize="fp8-block").logits(want["prompt"][:3])
+    assert arrays.error(logits, want["fp8_activation_logits"]) < 1e-4
+
+
+def test_bfloat16_stays_close():
+    want = tiny.expected("qwen3")
+    logits = tiny.load("qwen3", "bfloat16").logits(want["prompt"])
+    assert np.median(list(map(arrays.error, logits, want["logits"]))) < 3e-2
+
+
+@pytest.mark.slow
+def test_the_script_regenerates_the_fixtures(tmp_path):
+    subprocess.run([sys.executable, tiny.FIXTURES / "regenerate.py", tmp_path], check=True)
+    for name in tiny.NAMES:
+        again = np.load(tmp_path / name / "expected.npz")
+        for key, want in tiny.expected(name).items():
+            assert arrays.error(again[key], want) < 1e-4

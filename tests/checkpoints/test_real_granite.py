@@ -1,0 +1,50 @@
+"""The published Granite model against transformers."""
+
+import subprocess
+import sys
+
+import pytest
+
+import moejax
+from tests.support import arrays
+from tests.support.granite import GRANITE, TEXT
+
+pytestmark = pytest.mark.slow
+
+CHAT = [{"role": "user", "content": "Explain in detail why the sky is blue."}]
+
+
+def test_float32_logits_and_64_greedy_tokens():
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    lm = moejax.load(GRANITE, dtype="float32")
+    oracle = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    text = lm.encode(TEXT)[:600]  # More than one prefill chunk.
+    with torch.no_grad():
+        want = oracle(torch.tensor([text])).logits[0].numpy()
+    worst = max(map(arrays.error, lm.logits(text), want))
+    print(f"worst relative L2 error of a token's logits: {worst:.1e}")
+    assert worst < 1e-3
+
+    ids = lm.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
+    assert lm.encode(CHAT) == ids["input_ids"][0].tolist()
+    greedy = oracle.generate(**ids, max_new_tokens=64, do_sample=False)[0, len(lm.encode(CHAT)) :]
+    alone = lm.generate(CHAT)
+    assert len(greedy) == 64
+    assert alone.token_ids == greedy.tolist()
+    assert alone.text == lm.tokenizer.decode(greedy)
+    assert lm.generate([text[:40], CHAT])[1].token_ids == alone.token_ids
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("options", ["", "dtype='float32'", "quantize='fp8-block'"])
+def test_loading_needs_little_more_than_the_weights(options):
+    program = (
+        f"import moejax, moejax_models.weights as w; lm = moejax.load({GRANITE!r}, {options});"
+        "print(w.size_in_bytes(lm.model), open('/proc/self/status').read().split('VmHWM:')[1])"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    weights, peak_kib = map(int, output.split()[:2])
+    print(f"{options}: weights {weights / 1e9:.2f} GB, peak {peak_kib * 1024 / 1e9:.2f} GB")
+    assert peak_kib * 1024 < 1.5 * weights + 1e9

@@ -1,0 +1,85 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from moejax.bench import moe
+from moejax.cli import app, output
+from tests.support import tiny
+
+GRANITE = str(tiny.FIXTURES / "granite")
+
+
+def run(*args):
+    result = CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def command(tmp_path, *args):
+    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    env.pop("JAX_COMPILATION_CACHE_DIR", None)
+    return subprocess.run([sys.executable, "-m", "moejax", *args], env=env, capture_output=True)
+
+
+def test_generate_prints_the_librarys_text_and_keeps_compiled_programs(tmp_path):
+    flags = ["--dtype", "float32", "--temperature", "3", "--top-k", "50", "--seed", "4"]
+    result = command(tmp_path, "generate", GRANITE, "--prompt", "Hi", "--chat", *flags)
+    want = tiny.load().generate(
+        [{"role": "user", "content": "Hi"}], temperature=3, top_k=50, seed=4
+    )
+    assert (result.returncode, result.stdout.decode()) == (0, want.text + "\n")
+    assert list((tmp_path / "moejax" / "compiled").glob("jit_decode*"))
+
+
+def test_an_error_is_one_line_and_comes_before_loading(tmp_path):
+    result = command(tmp_path, "generate", "./nowhere", "--prompt", "Hi", "--top-p", "2")
+    assert (result.returncode, result.stdout) == (1, b"")
+    assert result.stderr.splitlines()[-1] == b"moejax: top_p must be above 0 and at most 1; got 2.0"
+    assert b"Traceback" not in result.stderr
+
+
+def test_a_terminal_gets_no_control_characters(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    output.write("a\x1b[2J\r[red]\tb\n")
+    assert capsys.readouterr().out == "a\\x1b[2J\\x0d[red]\tb\n"
+
+
+def test_info_needs_only_the_config(tmp_path):
+    shutil.copy(tiny.FIXTURES / "qwen3" / "config.json", tmp_path)
+    stored = json.loads((tiny.FIXTURES / "qwen3" / "model.safetensors.index.json").read_text())
+    text = run("info", tmp_path, "--backend", "experts=xla, linear=xla")
+    assert f"Parameters   {stored['metadata']['total_parameters']:,}" in text
+    assert "asked for" in text
+
+
+def test_info_says_when_a_model_does_not_fit():
+    text = run("info", "qwen3-235b-a22b", "--dtype", "float32")
+    assert "Weights      940.37 GB" in text
+    assert "does not fit" in text
+
+
+def test_bench_moe(monkeypatch):
+    monkeypatch.setitem(moe.SHAPES, "small", (8, 2, 512, 512))
+    flags = ("bench", "moe", "--shape", "small", "--tokens", 1, "--tokens", 512)
+    one, many = map(json.loads, run(*flags, "--json").splitlines())
+    assert (
+        one.items() >= {"op": "moe", "shape": "small", "tokens": 1, "format": "fp8-block"}.items()
+    )
+    assert (one["weight_mb"], many["weight_mb"], many["gflop"]) == (2, 6, 1.6)
+    assert many["us"] > one["us"] > 1  # So the work was not optimized away.
+    assert "weight_mb" in run(*flags[:-2])
+
+
+def test_bench_model():
+    sizes = ("--layers", 1, "--batch", 1, "--context", 16, "--prompt-tokens", 16, "--new-tokens", 8)
+    text = run("bench", "model", "--preset", "granite-1b-a400m", *sizes, "--json")
+    prefill, decode = map(json.loads, text.splitlines())
+    assert (prefill["phase"], decode["phase"], decode["batch"]) == ("prefill", "decode", 1)
+    assert prefill["tokens_per_s"] == pytest.approx(16e6 / prefill["us"], rel=0.01)
+    assert decode["tokens_per_s"] == pytest.approx(1e6 / decode["us"], rel=0.02)
+    assert decode["bandwidth_share"] > 0
