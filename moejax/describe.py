@@ -33,7 +33,7 @@ def describe(name: str, model: Decoder, limits: Limits) -> str:
         ("Model", name),
         (
             "Family",
-            f"{config.family}, hidden size {config.hidden_size:,}, vocabulary {config.vocab_size:,}",
+            f"{config.family}, hidden size {config.hidden_size}, vocabulary {config.vocab_size}",
         ),
         *(
             ("Layers", f"{n} x {_layer(layer)}")

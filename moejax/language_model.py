@@ -97,7 +97,7 @@ class LanguageModel:
         return completions if many else completions[0]
 
     def logits(self, prompt: Prompt | Sequence[Prompt]) -> Any:
-        """The logits after each token of a prompt, as a float32 NumPy array [tokens, vocabulary]."""
+        """The logits after each token of a prompt, as float32 NumPy [tokens, vocabulary]."""
         encoded, many = self._encode(prompt, room=0)
         results = [self._engine.logits(ids) for ids in encoded]
         return results if many else results[0]

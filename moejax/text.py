@@ -1,6 +1,7 @@
 """Turns tokens into text as they arrive, and watches it for stop strings."""
 
-import os
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 
 from moejax_checkpoints.tokenizer import Tokenizer
@@ -52,7 +53,9 @@ class TextStream:
             self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
             for tokens in (self._context, self._context + self._pending)
         )
-        return after[len(os.path.commonprefix([before, after])) :]
+        # They differ early if the prompt ends inside a character.
+        same = itertools.takewhile(bool, map(operator.eq, before, after))
+        return after[sum(same) :]
 
     def _start_of_stop(self) -> int:
         """How many of the last characters could be the beginning of a stop string."""

@@ -11,7 +11,7 @@ from moejax_checkpoints.errors import CheckpointError
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """A JSON object from a config. A key that is absent or null takes its default, if it has one."""
+    """A JSON object from a config. An absent or null key takes its default, if it has one."""
 
     values: Mapping[str, Any]
     prefix: str = "config.json: "

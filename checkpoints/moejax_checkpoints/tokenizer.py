@@ -46,7 +46,7 @@ def load_tokenizer(files: Files, trust_remote_code: bool) -> Tokenizer | None:
 
 @contextlib.contextmanager
 def _without_byte_order_marks(folder: Path, patterns: list[str]) -> Iterator[Path]:
-    """The folder, or a UTF-8 copy of its small files if an editor marked one: transformers fails."""
+    """The folder, or a UTF-8 copy of its small files if one has a mark that trips transformers."""
     contents = {
         path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern)
     }

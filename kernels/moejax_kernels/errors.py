@@ -1,5 +1,6 @@
 """The root of moejax's errors. It sits in the lowest layer so that every layer can raise it."""
 
+import math
 import numbers
 
 
@@ -23,8 +24,8 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 def check_integer(name: str, value: object, low: int, high: int | None = None) -> None:
     """Raises unless `value` is an integer from `low` to `high`, both included."""
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        if low <= int(value) and (high is None or int(value) <= high):
-            return
+    top = math.inf if high is None else high
+    if isinstance(value, numbers.Integral) and type(value) is not bool and low <= int(value) <= top:
+        return
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise ArgumentError(f"{name} must be an integer {bounds}; got {value!r}")

@@ -33,7 +33,7 @@ def main() -> None:
 
 def keep_compiled_programs() -> None:
     """Turns JAX's persistent compilation cache on, unless the user has given it a folder."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         jax.config.update("jax_compilation_cache_dir", str(Path(home, "moejax", "compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -130,7 +130,7 @@ class Engine:
 
 
 def _deliver(slots: Sequence[Running | None], tokens: np.ndarray, logprobs: np.ndarray) -> int:
-    """Gives the requests their tokens [steps, B]. Returns how much of their budgets that settles."""
+    """Gives the requests their tokens [steps, B]. Returns how much budget that settles."""
     settled = 0
     for running, *results in zip(slots, tokens.T.tolist(), logprobs.T.tolist(), strict=True):
         if running is None or running.request.finish_reason:

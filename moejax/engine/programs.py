@@ -1,4 +1,4 @@
-"""The compiled programs. Each takes the model's arrays as arguments and updates the cache in place."""
+"""The compiled programs. They take the model's arrays as arguments and write the cache in place."""
 
 import dataclasses
 import functools

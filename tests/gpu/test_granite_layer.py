@@ -1,4 +1,4 @@
-"""The expert kernels on trained weights and real activations, outliers and skewed routing included."""
+"""The expert kernels on trained weights and real activations, with their outliers and skew."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,8 +37,6 @@ def test_real_experts(layer, name, tokens):
     # Token by token, since the first one's huge activations would hide all the others.
     errors = [arrays.error(*rows) for rows in zip(np.asarray(got), want, strict=True)]
     cost = np.median([arrays.error(*r) for r in zip(want, layer["unquantized_out"], strict=False)])
-    print(
-        f"{name}, {tokens}: mean {np.mean(errors):.4f}, worst {max(errors):.4f}; FP8 costs {cost:.4f}"
-    )
+    print(f"{name}, {tokens}: mean {np.mean(errors):.4f}, worst {max(errors):.4f}; FP8 {cost:.4f}")
     assert np.mean(errors) < 2 * arrays.FORMATS["fp8-block", "fp8"]
     assert max(errors) < cost

@@ -32,7 +32,7 @@ def _pretend(gpu, call):
         pytest.skip(NEEDS)
     jax.clear_caches()
     with (
-        mock.patch.object(backends, "gpu", lambda: gpu),
+        mock.patch.object(backends, "gpu", return_value=gpu),
         mock.patch.object(triton_launch, "call", call),
     ):
         yield

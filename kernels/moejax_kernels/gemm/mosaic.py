@@ -46,7 +46,7 @@ def grouped_gemm(x: Rows, weight: Weight, up: Weight | None, tiles: Tiles) -> Ro
     inputs, structure = jax.tree.flatten((x, matrices, tiles.expert, tiles.used))
 
     def body(*refs: Ref, **scratch: Ref) -> None:
-        arguments = structure.unflatten(refs[: len(inputs)])
+        arguments = jax.tree.unflatten(structure, refs[: len(inputs)])
         _Block(*arguments, out=refs[len(inputs) :], **scratch).run()
 
     values, *scales = plgpu.kernel(
