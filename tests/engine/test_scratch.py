@@ -1,0 +1,25 @@
+"""XLA on the CPU must not widen the experts or the cache, which it does unless kept from it."""
+
+import jax
+import numpy as np
+import pytest
+
+from moejax.engine import programs
+from moejax.engine.inputs import decode_inputs
+from moejax_models import presets
+from moejax_models.decoder import outline
+from moejax_models.step import KernelOptions
+from moejax_models.weights import Precision, size_in_bytes
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8-block"])
+def test_the_decode_loop_needs_little_scratch(quantize):
+    config = presets.preset("qwen3-30b-a3b", layers=2)
+    model, _ = outline(config, Precision(quantize=quantize), KernelOptions())
+    cache = jax.eval_shape(lambda: model.empty_cache(2048))
+    slots, sampling, stops = decode_inputs([None], config.vocab_size)
+    flat, table = programs.FlatModel(*jax.tree.flatten(model)), np.zeros((1, 16), np.int32)
+    lowered = programs.decode.lower(flat, cache, slots, table, sampling, stops, np.int32(1))
+    memory = lowered.compile().memory_analysis()
+    assert memory.alias_size_in_bytes == size_in_bytes(cache)
+    assert memory.temp_size_in_bytes < 128 * 768 * 2048  # One FP8 stack; a layer's keys are more.
