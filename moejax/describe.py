@@ -5,9 +5,9 @@ import itertools
 
 from moejax import memory
 from moejax.memory import Limits, show_bytes
-from moejax_kernels.quantized import format_of, uses_fp8_activations
+from moejax_kernels.quantized import uses_fp8_activations
 from moejax_models import sizes
-from moejax_models.attention import PAGE_SIZE
+from moejax_models.cache import PAGE_SIZE
 from moejax_models.choices import choices
 from moejax_models.config import LayerConfig, MoeConfig
 from moejax_models.decoder import Decoder
@@ -26,8 +26,8 @@ class _Text(str):
 def describe(name: str, model: Decoder, limits: Limits) -> str:
     """The model may be shapes alone."""
     config, weights = model.config, size_in_bytes(model)
-    format = format_of(model.layers[0].attention.q.weight.get_value())
-    fp8 = uses_fp8_activations(format, model.options.activations)
+    formats = sizes.matrix_formats(model)
+    fp8 = any(uses_fp8_activations(format, model.options.activations) for format in formats)
     total, active = sizes.parameters(model), sizes.active_parameters(model)
     rows = [
         ("Model", name),
@@ -40,12 +40,13 @@ def describe(name: str, model: Decoder, limits: Limits) -> str:
             for layer, n in collections.Counter(config.layers).items()
         ),
         ("Parameters", f"{_count(total)}, of which {_count(active)} are active for a token"),
-        ("Weights", f"{show_bytes(weights)}, matrices in {format}"),
+        ("Weights", f"{show_bytes(weights)}, matrices in {' and '.join(formats)}"),
         ("Activations", model.dtype + (", rounded to FP8 for the matrices" if fp8 else "")),
         (
             "Cache",
             f"{show_bytes(limits.cache_bytes)} for {limits.pages * PAGE_SIZE:,} tokens, "
-            f"{show_bytes(limits.page_bytes // PAGE_SIZE)} each",
+            f"{show_bytes(limits.page_bytes // PAGE_SIZE)} each"
+            + (", in FP8" if model.options.kv_cache == "fp8" else ""),
         ),
         ("Memory", f"{show_bytes(weights + limits.cache_bytes)} on {memory.device_name()}"),
         (
@@ -56,7 +57,11 @@ def describe(name: str, model: Decoder, limits: Limits) -> str:
     ]
     return _Text(
         "\n".join(
-            [*(f"{label:<12} {value}" for label, value in rows), "Backends", *_backends(model)]
+            [
+                *(f"{label:<12} {value}" for label, value in rows),
+                "Backends",
+                *_backends(model, limits.max_context),
+            ]
         )
     )
 
@@ -64,8 +69,13 @@ def describe(name: str, model: Decoder, limits: Limits) -> str:
 def _layer(layer: LayerConfig) -> str:
     attention, mlp = layer.attention, layer.feed_forward
     heads = f"{attention.heads} heads of {attention.head_dim} on {attention.kv_heads} KV heads"
+    if attention.indexer and not attention.dense:
+        selection = attention.indexer.selection
+        heads += f", over the top {selection.top_k} blocks of {selection.block_size}"
     if isinstance(mlp, MoeConfig):
-        return f"{heads}; top {mlp.routing.top_k} of {mlp.experts} experts of width {mlp.width:,}"
+        shared = " and a shared one" if mlp.shared_width else ""
+        experts = f"top {mlp.routing.top_k} of {mlp.experts} experts of width {mlp.width:,}"
+        return f"{heads}; {experts}{shared}"
     return f"{heads}; an MLP of width {mlp.width:,}"
 
 
@@ -73,9 +83,9 @@ def _count(parameters: int) -> str:
     return f"{parameters / 1e9:.2f} B" if parameters >= 1e8 else f"{parameters:,}"
 
 
-def _backends(model: Decoder) -> list[str]:
+def _backends(model: Decoder, context: int) -> list[str]:
     """A line for each operation and range of step sizes that has a choice of its own."""
-    picks = {tokens: dict(choices(model, tokens)) for tokens in _STEP_SIZES}
+    picks = {tokens: dict(choices(model, tokens, context)) for tokens in _STEP_SIZES}
     lines = []
     for operation in sorted(picks[1]):
         for _, run in itertools.groupby(_STEP_SIZES, lambda n, op=operation: picks[n][op].backend):  # type: ignore[misc]

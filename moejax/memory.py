@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ import jax
 
 from moejax.engine.scheduler import pages_for
 from moejax_kernels.errors import ArgumentError, MoejaxError, check_integer
-from moejax_models.attention import PAGE_SIZE
+from moejax_models.cache import PAGE_SIZE
 from moejax_models.decoder import Decoder
 from moejax_models.weights import size_in_bytes
 
@@ -40,7 +41,8 @@ def plan_limits(
 ) -> Limits:
     """Fills in the limits that the caller left open. The model may be shapes alone."""
     on_cpu = jax.default_backend() == "cpu"
-    page_bytes = size_in_bytes(jax.eval_shape(lambda: model.empty_cache(1)))
+    one, two = (jax.eval_shape(functools.partial(model.empty_cache, pages)) for pages in (1, 2))
+    page_bytes = size_in_bytes(two) - size_in_bytes(one)
     max_batch = (16 if on_cpu else 64) if max_batch is None else max_batch
     check_integer("max_batch", max_batch, 1)
     if max_context is not None:

@@ -4,12 +4,14 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from moejax_checkpoints.errors import CheckpointError
 from moejax_checkpoints.tensors import Tensor
+from moejax_kernels.quantized import BLOCKS, FP8
 from moejax_models.weights import WeightSpec
 
 _FLOATS = (jnp.bfloat16, np.float16, np.float32)
@@ -33,7 +35,7 @@ NameTable = Mapping[str, Stored]  # By the model's weight name, with `{layer}` f
 
 @dataclasses.dataclass(frozen=True)
 class Located:
-    """A weight's runs of equal length, in order: (tensor, first element) for each."""
+    """An array's runs of equal length, in order: (tensor, first element) for each."""
 
     shape: tuple[int, ...]
     runs: Sequence[tuple[Tensor, int]]
@@ -45,42 +47,72 @@ class Located:
         return out
 
 
-def locate(
-    specs: Sequence[WeightSpec], table: NameTable, tensors: Mapping[str, Tensor]
-) -> dict[str, Located]:
-    """Matches weights with tensors. Raises if a tensor is missing, misshapen or left over."""
-    located, unused = {}, dict.fromkeys(tensors)
-    for spec in specs:
-        number = re.match(r"layers\.(\d+)\.", spec.name)
-        stored = table[re.sub(r"^layers\.\d+", "layers.{layer}", spec.name)]
+class Finder:
+    """Matches weights with tensors, and keeps track of the tensors that are left over."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], table: NameTable, prefix: str) -> None:
+        self._tensors, self._table, self._prefix = tensors, table, prefix
+        self._unused = dict.fromkeys(tensors)
+
+    def stored(self, name: str) -> Stored:
+        """Where the weight `name` is, with only `{expert}` left open."""
+        number = re.match(r"layers\.(\d+)\.", name)
+        stored = self._table[re.sub(r"^layers\.\d+", "layers.{layer}", name)]
+        tensor = stored.name.replace("{layer}", number[1] if number else "")
+        return dataclasses.replace(stored, name=self._prefix + tensor)
+
+    def dtype(self, stored: Stored) -> np.dtype[Any] | None:
+        """The dtype of a weight's first tensor, or None if the checkpoint lacks it."""
+        tensor = self._tensors.get(stored.name.format(expert=0))
+        return tensor.dtype if tensor else None
+
+    def weight(self, spec: WeightSpec, format: str | None) -> list[Located]:
+        """A weight's values, and its scales if it is stored in the checkpoint's `format`."""
+        stored = self.stored(spec.name)
+        if not (format and spec.role == "matrix" and self.dtype(stored) == FP8):
+            return [self.take(stored, spec.shape)]
+        scales = dataclasses.replace(stored, name=stored.name + "_scale_inv")
+        grid = (*spec.shape[:-1], -(-spec.shape[-1] // BLOCKS[format][1]))
+        return [self.take(stored, spec.shape, (FP8,)), self.take(scales, grid, (np.uint8,))]
+
+    def scalar(self, name: str) -> Located | None:
+        """The one number in a tensor, if the checkpoint has that tensor."""
+        if name not in self._tensors:
+            return None
+        return self.take(Stored(name), (1,) if self._tensors[name].shape else ())
+
+    def take(
+        self, stored: Stored, shape: tuple[int, ...], dtypes: Sequence[Any] = _FLOATS
+    ) -> Located:
+        """An array of `shape`. Raises if a tensor of it is missing, misshapen or mistyped."""
         each_expert = "{expert}" in stored.name
-        shape = spec.shape[1:] if each_expert else spec.shape
-        matrices, size = math.prod(shape[:-2]), math.prod(shape[-2:])
+        wanted = shape[1:] if each_expert else shape
+        matrices, size = math.prod(wanted[:-2]), math.prod(wanted[-2:])
         if stored.parts > 1:
-            shape = (*shape[:-2], shape[-2] * stored.parts, shape[-1])
+            wanted = (*wanted[:-2], wanted[-2] * stored.parts, wanted[-1])
         runs: list[tuple[Tensor, int]] = []
-        for expert in range(spec.shape[0] if each_expert else 1):
-            name = stored.name.format(layer=number and number[1], expert=expert)
-            tensor = _checked(tensors, name, shape)
-            if runs and tensor.dtype != runs[0][0].dtype:
-                raise CheckpointError(f"tensor {name} is {tensor.dtype}, unlike the other experts")
+        for expert in range(shape[0] if each_expert else 1):
+            tensor = self._checked(stored.name.format(expert=expert), wanted, dtypes)
+            dtypes = [tensor.dtype]  # The experts are read into one array.
             runs += [(tensor, (i * stored.parts + stored.part) * size) for i in range(matrices)]
-            unused.pop(name, None)
-        located[spec.name] = Located(spec.shape, runs)
-    if unused:
-        more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
-        raise CheckpointError(f"the config has no place for tensor {next(iter(unused))!r}{more}")
-    return located
+        return Located(shape, runs)
 
+    def check_all_used(self) -> None:
+        if self._unused:
+            first, *others = self._unused
+            more = f" and {len(others)} more" if others else ""
+            raise CheckpointError(f"the config has no place for tensor {first!r}{more}")
 
-def _checked(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
-    if name not in tensors:
-        raise CheckpointError(f"tensor {name} is missing from the checkpoint")
-    tensor = tensors[name]
-    if tensor.shape != shape:
-        raise CheckpointError(
-            f"tensor {name} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
-        )
-    if tensor.dtype not in _FLOATS:
-        raise CheckpointError(f"tensor {name} is {tensor.dtype}, not bfloat16, float16 or float32")
-    return tensor
+    def _checked(self, name: str, shape: tuple[int, ...], dtypes: Sequence[Any]) -> Tensor:
+        if name not in self._tensors:
+            raise CheckpointError(f"tensor {name} is missing from the checkpoint")
+        tensor = self._tensors[name]
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"tensor {name} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
+            )
+        if tensor.dtype not in dtypes:
+            names = " or ".join(np.dtype(dtype).name for dtype in dtypes)
+            raise CheckpointError(f"tensor {name} is {tensor.dtype}, not {names}")
+        self._unused.pop(name, None)
+        return tensor

@@ -19,8 +19,9 @@ class Settings:
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def count(self, key: str, default: int | None = None) -> int:
-        return self._get(key, default, "a positive integer", lambda v: type(v) is int and v > 0)
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        kind = "a positive integer" if least else "0 or a positive integer"
+        return self._get(key, default, kind, lambda v: type(v) is int and v >= least)
 
     def number(self, key: str, default: float | None = None) -> float:
         def valid(value: Any) -> bool:

@@ -3,19 +3,29 @@
 from moejax_kernels.attention import paged_attention
 from moejax_kernels.dense import linear
 from moejax_kernels.moe import experts
-from moejax_kernels.paging import KVCache, RaggedBatch
+from moejax_kernels.paging import KVCache, RaggedBatch, write_pages
 from moejax_kernels.quantized import QuantizedArray, dequantize, quantize
 from moejax_kernels.routing import Routing, route
+from moejax_kernels.selection import Selection, block_scores, select_blocks, top_blocks
+from moejax_kernels.sparse import sparse_attention
+from moejax_kernels.swiglu import Swiglu
 
 __all__ = [
     "KVCache",
     "QuantizedArray",
     "RaggedBatch",
     "Routing",
+    "Selection",
+    "Swiglu",
+    "block_scores",
     "dequantize",
     "experts",
     "linear",
     "paged_attention",
     "quantize",
     "route",
+    "select_blocks",
+    "sparse_attention",
+    "top_blocks",
+    "write_pages",
 ]

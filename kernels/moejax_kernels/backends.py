@@ -86,3 +86,18 @@ def choose(operation: str, requested: str, ranked: Mapping[str, str | None], why
             return Choice(name, passed_over or why)
         passed_over = f"not {name}: {obstacle}"
     raise BackendError(f"no backend can run {operation}: {passed_over}")
+
+
+def block_obstacle(
+    q: jax.ShapeDtypeStruct | jax.Array, group: int, page_size: int, block_size: int
+) -> str | None:
+    """What keeps the GPU's block-sparse kernels from queries [T, heads, D], `group` to a key."""
+    if q.dtype != "bfloat16":
+        return f"it takes bfloat16 queries, not {q.dtype}"
+    if q.shape[2] not in (32, 64, 128):
+        return f"the head size is {q.shape[2]}, not 32, 64 or 128"
+    if group not in (1, 2, 4, 8, 16):
+        return f"{group} heads share a key, not 1, 2, 4, 8 or 16"
+    if block_size != page_size or block_size not in (32, 64, 128):
+        return f"blocks ({block_size}) and pages ({page_size}) must both be 32, 64 or 128 tokens"
+    return None

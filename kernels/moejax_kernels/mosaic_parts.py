@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 Ref = Any  # A Pallas reference to global memory, shared memory, a barrier or an accumulator.
@@ -24,3 +25,28 @@ def zeros(rows: int, columns: int) -> jax.Array:
 def across(x: jax.Array, columns: int) -> jax.Array:
     """Repeats a value per row [rows] across `columns`."""
     return lax.broadcast_in_dim(x, (len(x), columns), (0,))
+
+
+def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Each element's index on `axis`, in the tensor cores' register layout."""
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+def row_numbers(rows: int) -> jax.Array:
+    """0..rows-1, laid out as a value for each row of an accumulator."""
+    return plgpu.layout_cast(lax.iota(jnp.int32, rows), plgpu.Layout.WGMMA.reduce(1))
+
+
+def up_to(logits: jax.Array, last: jax.Array) -> jax.Array:
+    """Masks the columns of `logits` [rows, columns] that come after `last` [rows]."""
+    return jnp.where(iota(logits.shape, 1) <= across(last, logits.shape[1]), logits, -jnp.inf)
+
+
+def product(a: Ref, b: Ref) -> jax.Array:
+    """a [M, K], in registers or shared memory, times b [K, N] -> float32 [M, N]."""
+
+    def multiply(accumulator: Ref) -> jax.Array:
+        plgpu.wgmma(accumulator, a, b)
+        return accumulator[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))

@@ -1,16 +1,20 @@
 """The paged cache, and the description of a ragged batch that addresses it."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from moejax_kernels.errors import ArgumentError
+from moejax_kernels.quantized import FP8, to_fp8
 
-# XLA on the CPU converts a whole bfloat16 array to update or gather a few rows, so there a cache
-# holds the same bits as integers.
-_BITS = {jnp.dtype(jnp.bfloat16): jnp.dtype(jnp.uint16)}
+CHUNK = 8192  # Rows that an operation with large scratch takes at once.
+
+# XLA on the CPU converts a whole bfloat16 or FP8 array to update or gather a few rows, so there a
+# cache holds the same bits as integers.
+_BITS = {jnp.dtype(jnp.bfloat16): jnp.dtype(jnp.uint16), jnp.dtype(FP8): jnp.dtype(jnp.uint8)}
 _FLOATS = {bits: number for number, bits in _BITS.items()}
 
 
@@ -38,16 +42,19 @@ class RaggedBatch:
 class KVCache:
     """One layer's keys and values, each [pages, KV heads, page size, D], as the kernels read them.
 
-    Slots that hold no token may hold anything, NaN included.
+    Slots that hold no token may hold anything, NaN included. An FP8 cache has `scales`, float32
+    [2]: what its stored keys and its stored values are multiplied by.
     """
 
     keys: jax.Array
     values: jax.Array
+    scales: jax.Array | None = None
 
     @classmethod
     def zeros(cls, shape: tuple[int, int, int, int], dtype: jax.typing.DTypeLike) -> "KVCache":
-        """An empty cache of `shape`, [pages, KV heads, page size, D]."""
-        return cls(empty_pages(shape, dtype), empty_pages(shape, dtype))
+        """An empty cache of `shape`, [pages, KV heads, page size, D]; in FP8, with scales of 1."""
+        scales = jnp.ones(2, jnp.float32) if jnp.dtype(dtype) == FP8 else None
+        return cls(empty_pages(shape, dtype), empty_pages(shape, dtype), scales)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -55,7 +62,15 @@ class KVCache:
 
     def write(self, keys: jax.Array, values: jax.Array, batch: RaggedBatch) -> "KVCache":
         """Stores the batch's new keys and values [T, KV heads, D]; in place, if donated."""
-        return KVCache(write_pages(self.keys, keys, batch), write_pages(self.values, values, batch))
+        if self.scales is not None:
+            keys, values = to_fp8(keys / self.scales[0]), to_fp8(values / self.scales[1])
+        keys, values = write_pages(self.keys, keys, batch), write_pages(self.values, values, batch)
+        return KVCache(keys, values, self.scales)
+
+
+def cache_scales(cache: KVCache) -> jax.Array:
+    """What the stored keys and the stored values are multiplied by [2]."""
+    return jnp.ones(2, jnp.float32) if cache.scales is None else cache.scales
 
 
 def check_batch(batch: RaggedBatch) -> None:
@@ -85,6 +100,46 @@ def most_tiles(batch: RaggedBatch, rows: int, tile: int) -> int:
     return (rows + min(rows, len(batch.starts)) * (tile - 1)) // tile
 
 
+def cut_tiles(batch: RaggedBatch, rows: int, tile: int) -> tuple[jax.Array, jax.Array]:
+    """Cuts the sequences into tiles of `tile` rows.
+
+    Returns int32 [4, most tiles]: each tile's sequence, first row, first position, and how many
+    keys its last row sees, which is 0 in spare tiles. Also returns each sequence's first tile, and
+    then the number in use [B + 1].
+    """
+    counts = -(-jnp.diff(batch.starts) // tile)
+    first_tile = jnp.pad(jnp.cumsum(counts), (1, 0))
+    index = jnp.arange(most_tiles(batch, rows, tile))
+    sequence, used = (index[:, None] >= first_tile[1:-1]).sum(1), index < first_tile[-1]
+    first = (batch.starts[sequence] + (index - first_tile[sequence]) * tile) * used
+    start = batch.lengths[sequence] - (batch.starts[sequence + 1] - first)
+    seen = jnp.clip(start + tile, 0, batch.lengths[sequence]) * used
+    return jnp.stack([sequence, first, start, seen]).astype(jnp.int32), first_tile
+
+
+def in_chunks(
+    function: Callable[..., jax.Array], batch: RaggedBatch, *arrays: jax.Array
+) -> jax.Array:
+    """`function(batch, *arrays)` over arrays [T, ...], CHUNK rows at a time to bound scratch."""
+    rows = len(arrays[0])
+    if rows <= CHUNK:
+        return function(batch, *arrays)
+
+    def run(chunk: tuple[jax.Array, list[jax.Array]]) -> jax.Array:
+        first, parts = chunk
+        starts = jnp.clip(batch.starts - first, 0, CHUNK)
+        later = jnp.clip(batch.starts[1:] - first - CHUNK, 0, batch.lengths)
+        return function(RaggedBatch(starts, batch.lengths - later, batch.page_table), *parts)
+
+    def cut(a: jax.Array) -> jax.Array:
+        return jnp.pad(a, [(0, -rows % CHUNK)] + [(0, 0)] * (a.ndim - 1)).reshape(
+            -1, CHUNK, *a.shape[1:]
+        )
+
+    out = lax.map(run, (jnp.arange(0, rows, CHUNK, dtype=jnp.int32), list(map(cut, arrays))))
+    return out.reshape(-1, *out.shape[2:])[:rows]
+
+
 def empty_pages(shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> jax.Array:
     """Zeroed storage for numbers of `dtype`."""
     dtype = jnp.dtype(dtype)
@@ -99,6 +154,19 @@ def number_type(pages: jax.Array) -> jnp.dtype:
 def read_pages(pages: jax.Array, index: jax.Array) -> jax.Array:
     """The numbers in `pages[index]`; an index out of range reads some other page."""
     return lax.bitcast_convert_type(pages.at[index].get(mode="clip"), number_type(pages))
+
+
+def read_tokens(
+    pages: jax.Array,
+    batch: RaggedBatch,
+    sequence: jax.Array,
+    head: jax.Array | int,
+    position: jax.Array,
+) -> jax.Array:
+    """One sequence's vectors at `head` and `position`, which broadcast -> float32 [..., D]."""
+    _, heads, size, width = pages.shape
+    row = (batch.page_table[sequence, position // size] * heads + head) * size + position % size
+    return read_pages(pages.reshape(-1, width), row).astype(jnp.float32)
 
 
 def write_pages(pages: jax.Array, new: jax.Array, batch: RaggedBatch) -> jax.Array:

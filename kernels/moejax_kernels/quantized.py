@@ -14,7 +14,10 @@ FP8_MAX = 448.0
 AMAX_FLOOR = 1e-10  # Keeps the scale of an all-zero block positive.
 GROUP = 128  # Input channels that share a block-FP8 scale, in weights and in activations.
 
-BLOCKS = {"fp8-block": (GROUP, GROUP)}  # Format: the (outputs, inputs) that share a scale.
+BLOCKS = {
+    "fp8-block": (GROUP, GROUP),
+    "mxfp8": (1, 32),
+}  # Format: the (outputs, inputs) that share a scale.
 FORMATS = tuple(BLOCKS)
 ACTIVATIONS = ("auto", "fp8", "unquantized")
 
@@ -26,8 +29,9 @@ class QuantizedArray:
 
     Attributes:
         values: E4M3 [..., N, K], for N outputs and K inputs.
-        scales: float32 [..., ceil(N / rows), ceil(K / columns)]. The last blocks may be partial.
-        format: names the block, `(rows, columns)`: 128 x 128 for "fp8-block".
+        scales: [..., ceil(N / rows), ceil(K / columns)]. The last blocks may be partial.
+        format: "fp8-block" has blocks of 128 x 128 and float32 scales. "mxfp8" has blocks of
+            1 x 32 and uint8 scales, in which byte e stands for `2 ** (e - 127)`.
     """
 
     values: jax.Array
@@ -57,9 +61,10 @@ def check_weight(name: str, weight: Weight, dtype: jnp.dtype) -> None:
         return
     check_choice("format", weight.format, FORMATS)
     grid = _grid(weight.shape, BLOCKS[weight.format])
-    if (weight.values.dtype, weight.scales.dtype, weight.scales.shape) != (FP8, jnp.float32, grid):
+    kind = "uint8" if weight.format == "mxfp8" else "float32"
+    if (weight.values.dtype, weight.scales.dtype.name, weight.scales.shape) != (FP8, kind, grid):
         raise ArgumentError(
-            f"{name} needs float8_e4m3fn values and float32 scales of shape {grid}; got "
+            f"{name} needs float8_e4m3fn values and {kind} scales of shape {grid}; got "
             f"{weight.values.dtype} and {weight.scales.dtype} of shape {weight.scales.shape}"
         )
 
@@ -78,7 +83,7 @@ def quantize(weight: jax.Array, format: str = "fp8-block") -> QuantizedArray:
     check_choice("format", format, FORMATS)
     if weight.ndim < 2:
         raise ArgumentError(f"quantize takes matrices [..., N, K]; got shape {weight.shape}")
-    return QuantizedArray(*_quantize(weight, BLOCKS[format]), format)
+    return QuantizedArray(*_quantize(weight, BLOCKS[format], format), format)
 
 
 def dequantize(weight: QuantizedArray) -> jax.Array:
@@ -86,9 +91,10 @@ def dequantize(weight: QuantizedArray) -> jax.Array:
     return _dequantize(weight.values, weight.scales, BLOCKS[weight.format])
 
 
-def round_activations(x: jax.Array) -> jax.Array:
-    """The float32 values that `x` [M, K] takes in FP8, with a scale per row and 128 channels."""
-    return _dequantize(*_quantize(x, (1, GROUP)), (1, GROUP))
+def round_activations(x: jax.Array, format: str = "fp8-block") -> jax.Array:
+    """The float32 values that `x` [M, K] takes in FP8: each row in blocks as wide as `format`'s."""
+    block = (1, BLOCKS[format][1])
+    return _dequantize(*_quantize(x, block, format), block)
 
 
 def to_fp8(x: jax.Array) -> jax.Array:
@@ -113,12 +119,29 @@ def _from_blocks(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return blocks.reshape(*lead, down * rows, across * columns)[..., : shape[-2], : shape[-1]]
 
 
-def _quantize(x: jax.Array, block: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
+def _quantize(x: jax.Array, block: tuple[int, int], format: str) -> tuple[jax.Array, jax.Array]:
     blocks = _to_blocks(x.astype(jnp.float32), block)
-    scales = jnp.maximum(jnp.abs(blocks).max((-3, -1)), AMAX_FLOOR) * (1 / FP8_MAX)
-    return to_fp8(_from_blocks(blocks / scales[..., :, None, :, None], x.shape)), scales
+    amax = jnp.abs(blocks).max((-3, -1))
+    if format == "mxfp8":
+        # ceil(log2(amax / 448)), exactly, from the bits: 448 is 1.75 * 2 ** 8. The least is
+        # 2 ** -126, since devices flush smaller numbers to zero.
+        exponent = ((amax.view(jnp.int32) + 0x1FFFFF) >> 23) - 8
+        scales = jnp.clip(exponent, 1, 254).astype(jnp.uint8)
+        # Multiplied by the inverse, which is exact where a GPU's division is not.
+        scaled = blocks * _numbers(254 - scales)[..., :, None, :, None]
+    else:
+        scales = jnp.maximum(amax, AMAX_FLOOR) * (1 / FP8_MAX)
+        scaled = blocks / scales[..., :, None, :, None]
+    return to_fp8(_from_blocks(scaled, x.shape)), scales
 
 
 def _dequantize(values: jax.Array, scales: jax.Array, block: tuple[int, int]) -> jax.Array:
     blocks = _to_blocks(values.astype(jnp.float32), block)
-    return _from_blocks(blocks * scales[..., :, None, :, None], values.shape)
+    return _from_blocks(blocks * _numbers(scales)[..., :, None, :, None], values.shape)
+
+
+def _numbers(scales: jax.Array) -> jax.Array:
+    """Scales in float32. As an exponent, byte 255 stands for NaN."""
+    if scales.dtype != jnp.uint8:
+        return scales
+    return jnp.where(scales == 255, jnp.nan, (scales.astype(jnp.int32) << 23).view(jnp.float32))

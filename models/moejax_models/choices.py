@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moejax_kernels import attention, dense, moe, routing
+from moejax_kernels import attention, dense, moe, routing, selection, sparse
 from moejax_kernels.backends import Choice
-from moejax_models.attention import PAGE_SIZE, Attention
+from moejax_models.attention import Attention
+from moejax_models.cache import PAGE_SIZE, empty_layer
+from moejax_models.config import AttentionConfig
 from moejax_models.decoder import Decoder
 from moejax_models.feed_forward import Moe
 from moejax_models.layers import Linear
 
 
-def choices(model: Decoder, tokens: int) -> Iterator[tuple[str, Choice]]:
-    """Each operation, with its shape, and its backend in a step of `tokens` tokens.
+def choices(model: Decoder, tokens: int, context: int) -> Iterator[tuple[str, Choice]]:
+    """Each operation, with its shape, and its backend in a step of one sequence's `tokens`.
 
     The model may be shapes alone. Raises if a backend that was named cannot run one.
     """
@@ -25,13 +28,28 @@ def choices(model: Decoder, tokens: int) -> Iterator[tuple[str, Choice]]:
             choice = dense.choose(tokens, dtype, weight, options.activations, options.linear)
             yield f"linear {_shape(weight.shape)}", choice
         elif isinstance(module, Attention):
-            width = module.config.head_dim
-            yield "attention", attention.choose(dtype, width, PAGE_SIZE, options.attention)
+            yield from _attention(model, module.config, tokens, context)
         elif isinstance(module, Moe):
             pairs, matrices = tokens * module.config.routing.top_k, module.experts.matrices
             choice = moe.choose(pairs, dtype, matrices, options.activations, options.experts)
             yield "routing", routing.choose(options.routing)
             yield f"experts {_shape(matrices[0].shape)}", choice
+
+
+def _attention(
+    model: Decoder, config: AttentionConfig, tokens: int, context: int
+) -> Iterator[tuple[str, Choice]]:
+    options, dtype = model.options, jnp.dtype(model.dtype)
+    if config.indexer is None or config.dense:
+        yield "attention", attention.choose(dtype, config.head_dim, PAGE_SIZE, options.attention)
+        return
+    size = config.indexer.selection.block_size
+    index_q = jax.ShapeDtypeStruct((tokens, config.kv_heads, config.indexer.head_dim), dtype)
+    yield "block scoring", selection.choose_scoring(index_q, 1, PAGE_SIZE, size, options.selection)
+    yield "top blocks", selection.choose_top(-(-context // size), options.selection)
+    q = jax.ShapeDtypeStruct((tokens, config.heads, config.head_dim), dtype)
+    cache = jax.eval_shape(lambda: empty_layer(config, 1, model.dtype, options.kv_cache == "fp8"))
+    yield "sparse attention", sparse.choose(q, 1, cache.kv, size, options.sparse_attention)
 
 
 def _shape(shape: tuple[int, ...]) -> str:

@@ -6,17 +6,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moejax_kernels import KVCache, RaggedBatch
+from moejax_kernels import RaggedBatch
 from moejax_kernels.paging import locate
 from moejax_kernels.quantized import Weight
-from moejax_models import attention
+from moejax_models.attention import Attention
+from moejax_models.cache import Cache, LayerCache, empty_layer
 from moejax_models.config import LayerConfig, ModelConfig, MoeConfig
 from moejax_models.feed_forward import Mlp, Moe
 from moejax_models.layers import RMSNorm, Table
 from moejax_models.step import KernelOptions, Step
 from moejax_models.weights import Precision, Scope, Source, WeightSpec
-
-Cache = tuple[KVCache, ...]
 
 
 class Output(NamedTuple):
@@ -28,12 +27,14 @@ class Output(NamedTuple):
 
 
 class Layer(nnx.Module):
-    def __init__(self, scope: Scope, config: LayerConfig, model: ModelConfig) -> None:
-        hidden, eps = model.hidden_size, model.norm_eps
+    def __init__(
+        self, scope: Scope, config: LayerConfig, model: ModelConfig, fp8_cache: bool
+    ) -> None:
+        hidden = model.hidden_size
         self.config, self.residual_scale = config, model.residual_scale
-        self.attention_norm = RMSNorm(scope / "attention_norm", hidden, eps)
-        self.attention = attention.Attention(scope / "attention", config.attention, model)
-        self.mlp_norm = RMSNorm(scope / "mlp_norm", hidden, eps)
+        self.attention_norm = RMSNorm(scope / "attention_norm", hidden, model)
+        self.attention = Attention(scope / "attention", config.attention, model, fp8_cache)
+        self.mlp_norm = RMSNorm(scope / "mlp_norm", hidden, model)
         if isinstance(config.feed_forward, MoeConfig):
             self.moe = Moe(scope / "moe", config.feed_forward, hidden)
         else:
@@ -41,8 +42,8 @@ class Layer(nnx.Module):
 
     @jax.jit  # So that equal layers are traced and lowered once.
     def __call__(
-        self, x: jax.Array, cache: KVCache, step: Step
-    ) -> tuple[jax.Array, KVCache, jax.Array | None]:
+        self, x: jax.Array, cache: LayerCache, step: Step
+    ) -> tuple[jax.Array, LayerCache, jax.Array | None]:
         """x [T, hidden] -> [T, hidden], the cache, and the experts chosen [T, k] if any."""
         branch, cache = self.attention(self.attention_norm(x), cache, step)
         x = self._add(x, branch)
@@ -62,9 +63,10 @@ class Decoder(nnx.Module):
         scope, table = Scope(source), (config.vocab_size, config.hidden_size)
         self.embedding = Table(scope / "embedding", "embedding", *table)
         self.layers = nnx.List(
-            Layer(scope / "layers" / i, layer, config) for i, layer in enumerate(config.layers)
+            Layer(scope / "layers" / i, layer, config, options.kv_cache == "fp8")
+            for i, layer in enumerate(config.layers)
         )
-        self.norm = RMSNorm(scope / "norm", config.hidden_size, config.norm_eps)
+        self.norm = RMSNorm(scope / "norm", config.hidden_size, config)
         if not config.tied_head:
             self.head = Table(scope / "head", "head", *table)
 
@@ -91,8 +93,8 @@ class Decoder(nnx.Module):
         return self.embedding.weight.get_value().dtype.name
 
     def empty_cache(self, pages: int) -> Cache:
-        layers = self.config.layers
-        return tuple(attention.empty_cache(layer.attention, pages, self.dtype) for layer in layers)
+        layers, fp8 = self.config.layers, self.options.kv_cache == "fp8"
+        return tuple(empty_layer(layer.attention, pages, self.dtype, fp8) for layer in layers)
 
 
 def outline(

@@ -6,14 +6,16 @@ from flax import nnx
 
 from moejax_kernels import experts, route
 from moejax_kernels.quantized import Weight
+from moejax_kernels.swiglu import activate
 from moejax_models.config import MlpConfig, MoeConfig
 from moejax_models.layers import Linear, Table
 from moejax_models.step import Step
-from moejax_models.weights import Scope
+from moejax_models.weights import Role, Scope
 
 
 class Mlp(nnx.Module):
     def __init__(self, scope: Scope, config: MlpConfig, hidden: int) -> None:
+        self.swiglu = config.swiglu
         self.gate = Linear(scope / "gate", hidden, config.width)
         self.up = Linear(scope / "up", hidden, config.width)
         self.down = Linear(scope / "down", config.width, hidden)
@@ -21,11 +23,12 @@ class Mlp(nnx.Module):
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         """[T, hidden] -> [T, hidden]."""
         gate, up = (project(x, step).astype(jnp.float32) for project in (self.gate, self.up))
-        return self.down((jax.nn.silu(gate) * up).astype(x.dtype), step)
+        return self.down(activate(gate, up, self.swiglu).astype(x.dtype), step)
 
 
 class Experts(nnx.Module):
     def __init__(self, scope: Scope, config: MoeConfig, hidden: int) -> None:
+        self.swiglu = config.swiglu
         self.gate = (scope / "gate").param("matrix", config.experts, config.width, hidden)
         self.up = (scope / "up").param("matrix", config.experts, config.width, hidden)
         self.down = (scope / "down").param("matrix", config.experts, hidden, config.width)
@@ -37,18 +40,36 @@ class Experts(nnx.Module):
     def __call__(self, x: jax.Array, ids: jax.Array, weights: jax.Array, step: Step) -> jax.Array:
         """x [T, hidden], ids and weights [T, k] -> [T, hidden]."""
         activations, backend = step.options.activations, step.options.experts
-        return experts(x, ids, weights, *self.matrices, activations=activations, backend=backend)
+        return experts(
+            x,
+            ids,
+            weights,
+            *self.matrices,
+            swiglu=self.swiglu,
+            activations=activations,
+            backend=backend,
+        )
 
 
 class Moe(nnx.Module):
     def __init__(self, scope: Scope, config: MoeConfig, hidden: int) -> None:
         self.config = config
-        self.router = Table(scope / "router", "router", config.experts, hidden)
+        role: Role = "float32 router" if config.float32_router else "router"
+        self.router = Table(scope / "router", role, config.experts, hidden)
         self.experts = Experts(scope / "experts", config, hidden)
+        if config.selection_bias:
+            self.bias = (scope / "bias").param("bias", config.experts)
+        if config.shared_width:
+            shared = MlpConfig(width=config.shared_width, swiglu=config.swiglu)
+            self.shared = Mlp(scope / "shared", shared, hidden)
 
     def __call__(self, x: jax.Array, step: Step) -> tuple[jax.Array, jax.Array]:
         """x [T, hidden] -> [T, hidden], and the experts chosen [T, k]."""
-        ids, weights = route(self.router(x), self.config.routing, backend=step.options.routing)
+        bias = self.bias.get_value() if self.config.selection_bias else None
+        ids, weights = route(
+            self.router(x), self.config.routing, bias=bias, backend=step.options.routing
+        )
         if len(x) > 1:  # Padding must not cost an expert's weights. A lone row is never padding.
             ids = jnp.where(step.positions[:, None] >= 0, ids, -1)
-        return self.experts(x, ids, weights, step), ids
+        out = self.experts(x, ids, weights, step)
+        return (out + self.shared(x, step) if self.config.shared_width else out), ids

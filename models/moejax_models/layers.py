@@ -8,20 +8,21 @@ from jax import lax
 
 from moejax_kernels import linear
 from moejax_kernels.gemm.xla import matmul
+from moejax_models.config import AttentionConfig, ModelConfig
 from moejax_models.step import Step
 from moejax_models.weights import Role, Scope
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, scope: Scope, size: int, eps: float) -> None:
-        self.weight = scope.param("norm", size)
-        self.eps = eps
+    def __init__(self, scope: Scope, size: int, model: ModelConfig) -> None:
+        self.weight = scope.param("offset" if model.norm_offset else "norm", size)
+        self.eps, self.offset = model.norm_eps, model.norm_offset
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., size] -> [..., size], computed in float32."""
         wide = x.astype(jnp.float32)
         wide *= lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return (wide * self.weight.get_value().astype(jnp.float32)).astype(x.dtype)
+        return (wide * (self.weight.get_value().astype(jnp.float32) + self.offset)).astype(x.dtype)
 
 
 class Linear(nnx.Module):
@@ -53,11 +54,11 @@ class Table(nnx.Module):
         return weight[ids]
 
 
-def rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
-    """Half-split RoPE: x [T, heads, D], positions [T] -> [T, heads, D]."""
-    width = x.shape[-1]
-    frequencies = (theta ** -(np.arange(0, width, 2) / width)).astype(np.float32)
-    angles = positions[:, None, None].astype(jnp.float32) * frequencies
+def rotate(x: jax.Array, step: Step, config: AttentionConfig) -> jax.Array:
+    """Half-split RoPE: [T, heads, D] -> [T, heads, D]."""
+    width = config.rotary_dim or config.head_dim
+    frequencies = (config.rope_theta ** -(np.arange(0, width, 2) / width)).astype(np.float32)
+    angles = step.positions[:, None, None].astype(jnp.float32) * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    a, b, rest = jnp.split(x.astype(jnp.float32), [width // 2, width], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)

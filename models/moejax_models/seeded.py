@@ -17,6 +17,9 @@ from jax import lax
 from moejax_kernels.quantized import Weight
 from moejax_models.weights import Precision, Role, WeightSpec
 
+# The mean and spread of each kind of vector. A larger bias would crowd the tokens on few experts.
+_VECTORS = {"norm": (1, 0.1), "offset": (0, 0.1), "bias": (0, 0.002), "cache scales": (1, 0)}
+
 
 def random_weight(spec: WeightSpec, precision: Precision, seed: int) -> Weight:
     """A weight that depends on the seed and its name alone.
@@ -55,8 +58,8 @@ def _draw(
 ) -> Weight:
     def draw(key: jax.Array) -> Weight:
         values = bell(key, shape)
-        if role == "norm":
-            values = 1 + 0.1 * values
+        if role in _VECTORS:
+            values = _VECTORS[role][0] + _VECTORS[role][1] * values
         elif role != "embedding":
             values *= gain * shape[-1] ** -0.5
         return precision.store(role, values)

@@ -4,8 +4,10 @@ import math
 
 from flax import nnx
 
+from moejax_kernels.quantized import format_of
 from moejax_models.decoder import Decoder
 from moejax_models.feed_forward import Moe
+from moejax_models.layers import Linear
 from moejax_models.weights import size_in_bytes
 
 
@@ -19,6 +21,14 @@ def active_parameters(model: Decoder) -> int:
     """Those that are left when only one token's experts count."""
     idle = sum(parameters(moe.experts) * _idle_share(moe, 1) for moe in _moes(model))
     return parameters(model) - round(idle)
+
+
+def matrix_formats(model: Decoder) -> list[str]:
+    """The formats that the linear and expert matrices are held in."""
+    linears = (m.weight.get_value() for _, m in nnx.iter_modules(model) if isinstance(m, Linear))
+    return sorted(
+        {format_of(w) for w in (*linears, *(moe.experts.matrices[0] for moe in _moes(model)))}
+    )
 
 
 def weight_bytes_read(model: Decoder, tokens: int) -> int:

@@ -10,28 +10,34 @@ from moejax_kernels.backends import BACKENDS
 from moejax_kernels.errors import check_choice
 from moejax_kernels.quantized import ACTIVATIONS
 
-OPERATIONS = ("linear", "routing", "experts", "attention")
+OPERATIONS = ("linear", "routing", "experts", "attention", "selection", "sparse_attention")
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelOptions:
-    """How products round their inputs, and the backend asked for each operation."""
+    """How products' inputs and the cache are rounded, and the backend asked for each operation."""
 
     activations: str = "auto"
+    kv_cache: str = "auto"
     linear: str = "auto"
     routing: str = "auto"
     experts: str = "auto"
     attention: str = "auto"
+    selection: str = "auto"
+    sparse_attention: str = "auto"
 
     @classmethod
-    def parse(cls, activations: str, backend: str | Mapping[str, str]) -> "KernelOptions":
+    def parse(
+        cls, activations: str, kv_cache: str, backend: str | Mapping[str, str]
+    ) -> "KernelOptions":
         """Takes one backend for all operations, or one for each of some."""
         check_choice("activations", activations, ACTIVATIONS)
+        check_choice("kv_cache", kv_cache, ("auto", "fp8"))
         named = backend if isinstance(backend, Mapping) else dict.fromkeys(OPERATIONS, backend)
         for operation, name in named.items():
             check_choice("an operation in backend", operation, OPERATIONS)
             check_choice("backend", name, BACKENDS)
-        return cls(activations, **named)
+        return cls(activations, kv_cache, **named)
 
 
 @jax.tree_util.register_dataclass

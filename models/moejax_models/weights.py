@@ -16,7 +16,19 @@ from moejax_kernels import quantize
 from moejax_kernels.errors import check_choice
 from moejax_kernels.quantized import FORMATS, Weight
 
-Role = Literal["matrix", "router", "embedding", "head", "norm"]
+# An "offset" is a norm's weight to which 1 is added. Cache scales are [2], for keys and values.
+Role = Literal[
+    "matrix",
+    "router",
+    "float32 router",
+    "bias",
+    "embedding",
+    "head",
+    "norm",
+    "offset",
+    "cache scales",
+]
+_FLOAT32 = ("float32 router", "bias", "cache scales")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +73,7 @@ class Precision:
         """Converts a weight to the form that the model holds it in."""
         if role == "matrix" and self.quantize:
             return quantize(values, self.quantize)
-        return values.astype(self.dtype)
+        return values.astype(jnp.float32 if role in _FLOAT32 else self.dtype)
 
     @functools.cache  # noqa: B019 - there are only a few precisions and shapes.
     def abstract(self, role: Role, shape: tuple[int, ...]) -> Weight:

@@ -12,7 +12,7 @@ from moejax.bench.timing import copy_bandwidth, seconds
 from moejax_kernels.errors import check_choice, check_integer
 from moejax_kernels.quantized import FORMATS
 from moejax_models import sizes
-from moejax_models.attention import PAGE_SIZE
+from moejax_models.cache import PAGE_SIZE
 
 
 def run(

@@ -7,6 +7,7 @@ from typer import Option
 
 from moejax.bench import model as model_bench
 from moejax.bench import moe as moe_bench
+from moejax.bench import msa as msa_bench
 from moejax.cli import flags
 from moejax.cli.output import write_rows
 from moejax_kernels.quantized import FORMATS
@@ -32,6 +33,22 @@ def moe(
 ) -> None:
     """Time the whole expert layer, from router logits to the weighted sum."""
     write_rows(moe_bench.run(shape, tokens, format, backend), len(shape) * len(tokens), json)
+
+
+@app.command()
+def msa(
+    phase: Annotated[str, Option(help="prefill, decode or both.")] = "both",
+    length: Annotated[list[int], Option(help="Tokens of context; repeatable.")] = [],
+    batch: Annotated[list[int], Option(help="Sequences in decode; repeatable.")] = list(
+        msa_bench.BATCHES
+    ),
+    kv_cache: flags.KvCache = "auto",
+    backend: KernelBackend = "auto",
+    json: Json = False,
+) -> None:
+    """Time MiniMax-M3's block selection and sparse attention."""
+    cases = msa_bench.cases(phase, length, batch)
+    write_rows(msa_bench.run(cases, kv_cache, backend), len(cases), json)
 
 
 @app.command()

@@ -10,9 +10,11 @@ from moejax_kernels.quantized import FORMATS
 Dtype = Annotated[str, Option(help="bfloat16 or float32.")]
 Quantize = Annotated[str | None, Option(help=f"Quantize while loading: {', '.join(FORMATS)}.")]
 Activations = Annotated[str, Option(help="auto, fp8 or unquantized.")]
+KvCache = Annotated[str, Option(help="auto, which is the dtype, or fp8.")]
 Backend = Annotated[
     str, Option(help="auto, mosaic, triton or xla; or by operation: experts=triton,linear=xla.")
 ]
+TopBlocks = Annotated[str | None, Option(help="Sparse attention's blocks a query, or all.")]
 MaxContext = Annotated[int | None, Option(help="The most tokens in a prompt and its reply.")]
 MaxBatch = Annotated[int | None, Option(help="The most sequences that run at once.")]
 CacheBytes = Annotated[int | None, Option(help="The size of the cache.")]
@@ -27,3 +29,7 @@ def parse_backend(flag: str) -> str | dict[str, str]:
     if any(len(pair) != 2 for pair in pairs):
         raise ArgumentError(f"--backend takes a name, or operation=name pairs; got {flag!r}")
     return dict(pairs)
+
+
+def parse_top_blocks(flag: str | None) -> int | str | None:
+    return int(flag) if flag is not None and flag.isdecimal() else flag

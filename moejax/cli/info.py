@@ -11,6 +11,7 @@ from moejax.cli.output import write
 from moejax.describe import describe
 from moejax.loading import Plan
 from moejax_checkpoints.checkpoint import Checkpoint
+from moejax_models.config import with_top_blocks
 from moejax_models.presets import PRESETS
 from moejax_models.step import KernelOptions
 from moejax_models.weights import Precision
@@ -21,6 +22,8 @@ def info(
     dtype: flags.Dtype = "bfloat16",
     quantize: flags.Quantize = None,
     activations: flags.Activations = "auto",
+    kv_cache: flags.KvCache = "auto",
+    top_blocks: flags.TopBlocks = None,
     backend: flags.Backend = "auto",
     max_context: flags.MaxContext = None,
     max_batch: flags.MaxBatch = None,
@@ -28,10 +31,13 @@ def info(
     revision: flags.Revision = None,
 ) -> None:
     """Show a model's sizes, the memory it needs and its backends, without loading its weights."""
-    precision = Precision(dtype, quantize)
-    options = KernelOptions.parse(activations, flags.parse_backend(backend))
-    is_preset = model in PRESETS and not os.path.isdir(model)
-    config = PRESETS[model] if is_preset else Checkpoint(model, revision).config
+    options = KernelOptions.parse(activations, kv_cache, flags.parse_backend(backend))
+    if model in PRESETS and not os.path.isdir(model):
+        config, precision = PRESETS[model], Precision(dtype, quantize)
+    else:
+        checkpoint = Checkpoint(model, revision)
+        config, precision = checkpoint.config, checkpoint.precision(dtype, quantize)
+    config = with_top_blocks(config, flags.parse_top_blocks(top_blocks))
     plan = Plan.make(config, precision, options, max_context, max_batch, cache_bytes)
     write(describe(model, plan.outline, plan.limits) + "\n")
     try:

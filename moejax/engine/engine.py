@@ -16,7 +16,8 @@ from moejax.engine.request import Request
 from moejax.engine.scheduler import Running, Scheduler, pages_for
 from moejax.memory import Limits, out_of_memory_named
 from moejax_kernels.errors import MoejaxError
-from moejax_models.decoder import Cache, Decoder
+from moejax_models.cache import Cache
+from moejax_models.decoder import Decoder
 
 _HEAD_ROWS = 256  # Rows of logits that are on the device at once.
 

@@ -10,7 +10,8 @@ from jax import lax
 
 from moejax.engine.sampling import Sampling, sample
 from moejax_kernels import RaggedBatch
-from moejax_models.decoder import Cache, Decoder
+from moejax_models.cache import Cache
+from moejax_models.decoder import Decoder
 
 MOST_STEPS = 64  # Of one trip through the decode loop.
 

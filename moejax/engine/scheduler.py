@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from moejax.engine.request import Request
-from moejax_models.attention import PAGE_SIZE
+from moejax_models.cache import PAGE_SIZE
 
 
 @dataclasses.dataclass

@@ -47,8 +47,10 @@ def test_bfloat16_stays_close():
 
 @pytest.mark.slow
 def test_the_script_regenerates_the_fixtures(tmp_path):
-    subprocess.run([sys.executable, tiny.FIXTURES / "regenerate.py", tmp_path], check=True)
-    for name in tiny.NAMES:
+    for script in ("regenerate", "regenerate_m3"):
+        command = [sys.executable, "-m", f"tests.fixtures.{script}", tmp_path]
+        subprocess.run(command, cwd=tiny.FIXTURES.parents[1], check=True)
+    for name in (*tiny.NAMES, "m3", "m3-mxfp8"):
         again = np.load(tmp_path / name / "expected.npz")
         for key, want in tiny.expected(name).items():
             assert arrays.error(again[key], want) < 1e-4

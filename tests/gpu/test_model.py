@@ -21,7 +21,7 @@ PREFILL, DECODE = 2048, 48
 
 @jax.jit
 def forward(model, tokens, length, cache):
-    table = jnp.arange(len(cache[0].keys), dtype=jnp.int32)[None, ::-1]
+    table = jnp.arange(len(cache[0].kv.keys), dtype=jnp.int32)[None, ::-1]
     out = model(tokens, RaggedBatch(jnp.array([0, len(tokens)]), length[None], table), cache)
     return model.logits(out.hidden[-256:]), jnp.sort(jnp.stack(out.routes, 1)[-256:]), out.cache
 

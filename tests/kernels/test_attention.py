@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,14 +13,13 @@ from tests.support import arrays
 GPU_BACKENDS = ("triton",)
 
 
-def check(rng, backend, counts, lengths, heads, kv_heads, width, page_size, dtype="bfloat16"):
+def check(
+    rng, backend, counts, lengths, heads, kv_heads, width, page_size, dtype="bfloat16", fp8=False
+):
     batch, padding = arrays.ragged_batch(rng, counts, lengths, page_size), 3
-    keys, values = (
-        [arrays.normal(rng, (n, kv_heads, width), dtype) for n in lengths] for _ in range(2)
-    )
+    cache, keys, values = arrays.random_cache(rng, batch, (kv_heads, page_size, width), dtype, fp8)
     queries = [arrays.normal(rng, (n, heads, width), dtype) for n in counts]
     q = np.concatenate([*queries, np.full((padding, heads, width), np.nan, queries[0].dtype)])
-    cache = arrays.paged_cache(keys, values, batch, page_size)
     got = np.asarray(paged_attention(jnp.asarray(q), cache, batch, scale=0.2, backend=backend))
     *rows, rest = np.split(got, np.cumsum(counts))
     for mine, *sequence in zip(rows, queries, keys, values, strict=True):
@@ -39,6 +40,23 @@ def check(rng, backend, counts, lengths, heads, kv_heads, width, page_size, dtyp
 )
 def test_matches_the_reference(rng, backend, counts, lengths, heads, kv_heads, width, page_size):
     check(rng, backend, counts, lengths, heads, kv_heads, width, page_size)
+
+
+@pytest.mark.parametrize(("counts", "lengths"), [([150], [200]), ([1, 1], [300, 5])])
+def test_an_fp8_cache(rng, backend, counts, lengths):
+    check(rng, backend, counts, lengths, 8, 2, 128, 128, fp8=True)
+
+
+def test_an_fp8_cache_stores_scaled_values_and_saturates(rng):
+    cache = dataclasses.replace(
+        KVCache.zeros((2, 1, 1, 2), "float8_e4m3fn"), scales=jnp.array([2.0, 0.5])
+    )
+    new = jnp.array([[[600.0, 1.0]]])
+    cache = cache.write(new, new, arrays.ragged_batch(rng, [1], [1], 1))
+    stored = [
+        read_pages(a, 1).astype(jnp.float32).ravel().tolist() for a in (cache.keys, cache.values)
+    ]
+    assert stored == [[288, 0.5], [448, 2]]
 
 
 def test_float32_and_odd_sizes(rng):

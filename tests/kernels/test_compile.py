@@ -8,11 +8,14 @@ from moejax_kernels import (
     KVCache,
     RaggedBatch,
     Routing,
+    Selection,
     experts,
     linear,
     paged_attention,
     quantize,
     route,
+    select_blocks,
+    sparse_attention,
 )
 from tests.support import simulate
 
@@ -66,3 +69,17 @@ def test_attention(capability, tokens, sequences):
     assert "attend_pages" in build(
         capability, paged_attention, shaped(tokens, 32, 128), cache, batch
     )
+
+
+@pytest.mark.parametrize(("tokens", "name"), [(1, "triton"), (8192, "triton"), (8192, "mosaic")])
+def test_sparse_attention(tokens, name):
+    def layer(q, index_q, cache, index_keys, batch):
+        blocks = select_blocks(index_q, index_keys, batch, Selection(), backend=name)
+        return sparse_attention(q, cache, batch, blocks, backend=name)
+
+    batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in [(2,), (1,), (1, 1024)]))
+    caches = KVCache(*[shaped(1024, 4, 128, 128)] * 2), shaped(1024, 1, 128, 128)
+    queries = shaped(tokens, 64, 128), shaped(tokens, 4, 128)
+    built = build(90 if name == "mosaic" else 89, layer, *queries, *caches, batch)
+    attend = "attend_query" if tokens == 1 else "attend_blocks"
+    assert built >= ({"mosaic"} if name == "mosaic" else {"score_blocks", "keep_best", attend})

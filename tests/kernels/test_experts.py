@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moejax_kernels import QuantizedArray, experts
+from moejax_kernels import QuantizedArray, Swiglu, experts
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.moe import reference
 from moejax_kernels.quantized import FP8
@@ -21,16 +21,16 @@ def choices(rng, tokens, count, top_k):
     return rng.random((tokens, count)).argsort(1)[:, :top_k].astype(np.int32)
 
 
-def check(rng, backend, ids, format="fp8-block", activations="fp8", **sizes):
+def check(rng, backend, ids, format="fp8-block", activations="fp8", swiglu=Swiglu(), **sizes):
     matrices = layer(rng, format, **sizes)
     x = arrays.tokens(rng, len(ids), matrices[0].shape[2], format)
     x = jnp.where((ids < 0).all(1, keepdims=True), jnp.nan, x)  # Rows that nothing may read.
     args = (x, jnp.asarray(ids), jnp.asarray(rng.random(ids.shape, np.float32)), *matrices)
-    got = experts(*args, activations=activations, backend=backend)
+    got = experts(*args, swiglu=swiglu, activations=activations, backend=backend)
     assert got.dtype == x.dtype
     # Two products in a row: twice the bound of one.
-    bound = 2 * arrays.FORMATS[format, activations]
-    assert arrays.error(got, reference.experts(*args, activations == "fp8")) < bound
+    bound = 2 * arrays.FORMATS[format.replace("mxfp8", "fp8-block"), activations]
+    assert arrays.error(got, reference.experts(*args, activations == "fp8", swiglu)) < bound
     return args, got
 
 
@@ -41,6 +41,17 @@ def test_matches_the_reference(rng, backend, format, activations, tokens):
     if (backend != "xla" and format == "float32") or (backend == "mosaic" and weight_only):
         pytest.skip("refused; see test_linear.py")
     check(rng, backend, choices(rng, tokens, 5, 3), format, activations)
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_a_clamped_swiglu(rng, backend, tokens):
+    swiglu = Swiglu(alpha=1.702, limit=0.5, offset=1.0)
+    check(rng, backend, choices(rng, tokens, 5, 2), swiglu=swiglu, width=128)
+
+
+@pytest.mark.parametrize("activations", ["fp8", "unquantized"])
+def test_mxfp8(rng, activations):
+    check(rng, "auto", choices(rng, 6, 5, 2), "mxfp8", activations)
 
 
 def test_every_token_on_one_expert(rng, backend):

@@ -46,6 +46,23 @@ def test_activations_are_scaled_per_row_and_group(rng):
     assert arrays.error(round_activations(x), reference.through_fp8(np.asarray(x))) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("value", "byte", "back"),
+    [(500, 128, 512), (448, 127, 448), (449, 128, 448), (1, 119, 1), (0, 1, 0)],
+)
+def test_mxfp8_scales_round_up_before_they_are_used(value, byte, back):
+    weight = quantize(jnp.full((1, 128), value, jnp.float32), "mxfp8")
+    assert weight.scales.tolist() == [[byte] * 4]
+    assert (dequantize(weight) == back).all()
+
+
+def test_mxfp8_activations(rng):
+    x = arrays.tokens(rng, 5, 300, "float32")
+    np.testing.assert_array_equal(
+        round_activations(x, "mxfp8"), reference.through_fp8(np.asarray(x), "mxfp8")
+    )
+
+
 def test_an_unknown_format_is_refused():
     with pytest.raises(ArgumentError, match=r"fp8-block.*'int3'"):
         quantize(jnp.ones((4, 4)), "int3")

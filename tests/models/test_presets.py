@@ -1,9 +1,10 @@
+import jax
 import pytest
 
 from moejax_models import presets, sizes
 from moejax_models.decoder import outline
 from moejax_models.step import KernelOptions
-from moejax_models.weights import Precision
+from moejax_models.weights import Precision, size_in_bytes
 
 
 @pytest.mark.parametrize(
@@ -14,6 +15,12 @@ def test_parameter_counts(name, billions, active):
     model, _ = outline(presets.preset(name), Precision(quantize="fp8-block"), KernelOptions())
     assert sizes.parameters(model) / 1e9 == pytest.approx(billions, abs=0.1)
     assert sizes.active_parameters(model) / 1e9 == pytest.approx(active, rel=0.08)
+
+
+def test_minimax_m3s_parameters_and_cache():
+    model, _ = outline(presets.preset("minimax-m3"), Precision(quantize="mxfp8"), KernelOptions())
+    assert sizes.parameters(model) / 1e9 == pytest.approx(426.2, abs=0.05)
+    assert size_in_bytes(jax.eval_shape(lambda: model.empty_cache(1))) / 128 == 122_880 + 14_592
 
 
 def test_the_bytes_that_one_token_reads():

@@ -37,7 +37,7 @@ def tokens(rng, count, width, format):
 
 def weight(rng, shape, format):
     values = jnp.asarray(_uneven(rng, shape, 128) * shape[-1] ** -0.5)
-    return quantize(values) if format == "fp8-block" else values.astype(format)
+    return quantize(values, format) if "fp8" in format else values.astype(format)
 
 
 def normal(rng, shape, dtype):
@@ -67,3 +67,32 @@ def paged(sequences, batch, page_size):
 
 def paged_cache(keys, values, batch, page_size):
     return KVCache(paged(keys, batch, page_size), paged(values, batch, page_size))
+
+
+def random_cache(rng, batch, shape, dtype="bfloat16", fp8=False):
+    """A cache of pages [KV heads, page size, D], and the keys and values that it stands for."""
+    kv_heads, page_size, width = shape
+    stored = [
+        [
+            normal(rng, (n, kv_heads, width), "float8_e4m3fn" if fp8 else dtype)
+            for n in batch.lengths.tolist()
+        ]
+        for _ in range(2)
+    ]
+    scales = (0.7, 3.0) if fp8 else (1, 1)
+    cache = KVCache(
+        *(paged(a, batch, page_size) for a in stored), jnp.array(scales) if fp8 else None
+    )
+    return cache, *(
+        [a.astype(np.float32) * s for a in part] for part, s in zip(stored, scales, strict=True)
+    )
+
+
+def rows(counts, lengths):
+    """Each new token's (row, sequence, position)."""
+    places = [
+        (b, p)
+        for b, (n, end) in enumerate(zip(counts, lengths, strict=True))
+        for p in range(end - n, end)
+    ]
+    return [(row, *place) for row, place in enumerate(places)]

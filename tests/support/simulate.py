@@ -43,9 +43,26 @@ def _pretend(gpu, call):
 def interpreted():
     """Inside, Triton and Mosaic kernels run in their interpreters, with poisoned outputs."""
     with _pretend(backends.Gpu(capability=90, cores=3), _interpret):
+        from jax.experimental import pallas as pl
         from jax.experimental.pallas import mosaic_gpu as plgpu
 
-        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        def wgmma(accumulator, a, b, real=plgpu.wgmma):
+            if not isinstance(a, jax.Array):
+                return real(accumulator, a, b)
+            # The interpreter takes no operand from registers, so this one goes through memory.
+            memory = plgpu.SMEM((1, *a.shape), a.dtype)
+
+            @functools.partial(pl.run_scoped, copy=memory)
+            def _(copy):
+                copy[0] = a
+                plgpu.commit_smem()
+                real(accumulator, copy.at[0], b)
+                plgpu.wgmma_wait(0)
+
+        with (
+            plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+            mock.patch.object(plgpu, "wgmma", wgmma),
+        ):
             yield
 
 

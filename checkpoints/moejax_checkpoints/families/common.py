@@ -11,11 +11,19 @@ from moejax_models.config import AttentionConfig, LayerConfig, ModelConfig, MoeC
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """`architecture` is the class that the config must name, if it names any."""
+    """How to read one family's checkpoints.
 
-    architecture: str
+    Attributes:
+        architectures: the classes that a config may name.
+        prefix: what the text model's tensors start with, in checkpoints that hold more than it.
+        skipped: a regular expression for the tensors of those other parts.
+    """
+
+    architectures: tuple[str, ...]
     translate: Callable[[Settings], ModelConfig]
     names: NameTable
+    prefix: str = ""
+    skipped: str | None = None
 
 
 def in_layer(table: dict[str, str | Stored]) -> dict[str, Stored]:
@@ -44,7 +52,7 @@ NAMES = {
 )
 
 
-def attention(settings: Settings, *, qk_norm: bool) -> AttentionConfig:
+def attention(settings: Settings, *, qk_norm: bool, partial_rope: bool = False) -> AttentionConfig:
     """Grouped-query attention with plain RoPE, in the old or the new spelling."""
     settings.only("attention_bias", False)
     settings.only("use_sliding_window", False)
@@ -52,8 +60,6 @@ def attention(settings: Settings, *, qk_norm: bool) -> AttentionConfig:
     for rope in ropes:
         rope.only("rope_type", "default")
         rope.only("type", "default")
-    for place in (*ropes, settings):
-        place.only("partial_rotary_factor", 1)
     heads = settings.count("num_attention_heads")
     kv_heads = settings.count("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -61,6 +67,15 @@ def attention(settings: Settings, *, qk_norm: bool) -> AttentionConfig:
     head_dim = settings.count("head_dim", settings.count("hidden_size") // heads)
     if head_dim % 2 or not head_dim:
         raise settings.error("head_dim", f"and RoPE needs an even head size, not {head_dim}")
+    place = next((r for r in ropes if r.has("partial_rotary_factor")), settings)
+    if not partial_rope:
+        place.only("partial_rotary_factor", 1)
+    share = place.number("partial_rotary_factor", settings.count("rotary_dim", head_dim) / head_dim)
+    rotary_dim = round(share * head_dim)
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise place.error(
+            "partial_rotary_factor", f"and RoPE cannot turn {rotary_dim} of {head_dim} channels"
+        )
     theta = next((r for r in ropes if r.has("rope_theta")), settings).number("rope_theta")
     return AttentionConfig(
         heads=heads,
@@ -69,6 +84,7 @@ def attention(settings: Settings, *, qk_norm: bool) -> AttentionConfig:
         scale=head_dim**-0.5,
         rope_theta=theta,
         qk_norm=qk_norm,
+        rotary_dim=rotary_dim if rotary_dim < head_dim else None,
     )
 
 
@@ -81,10 +97,14 @@ def moe(settings: Settings, experts_key: str, width_key: str, *, renormalize: bo
     return MoeConfig(experts=experts, width=settings.count(width_key), routing=routing)
 
 
+def refuse_variants(settings: Settings) -> None:
+    """For a family whose every layer has full attention and the plain SwiGLU."""
+    settings.only("hidden_act", "silu")
+    settings.only("layer_types", ["full_attention"] * settings.count("num_hidden_layers"))
+
+
 def model(settings: Settings, family: str, layers: Sequence[LayerConfig]) -> ModelConfig:
     """The decoder around `layers`."""
-    settings.only("hidden_act", "silu")
-    settings.only("layer_types", ["full_attention"] * len(layers))
     return ModelConfig(
         family=family,
         vocab_size=settings.count("vocab_size"),

@@ -9,6 +9,7 @@ from moejax_models.config import LayerConfig, ModelConfig
 
 
 def translate(settings: Settings) -> ModelConfig:
+    common.refuse_variants(settings)
     attention = dataclasses.replace(
         common.attention(settings, qk_norm=False), scale=settings.number("attention_multiplier", 1)
     )
@@ -31,4 +32,4 @@ NAMES = common.NAMES | common.in_layer(
     }
 )
 
-FAMILY = common.Family("GraniteMoeForCausalLM", translate, NAMES)
+FAMILY = common.Family(("GraniteMoeForCausalLM",), translate, NAMES)

@@ -6,6 +6,7 @@ from moejax_models.config import LayerConfig, MlpConfig, ModelConfig
 
 
 def translate(settings: Settings) -> ModelConfig:
+    common.refuse_variants(settings)
     attention = common.attention(settings, qk_norm=True)
     moe = common.moe(
         settings,
@@ -33,4 +34,4 @@ NAMES = common.NAMES | common.in_layer(
     }
 )
 
-FAMILY = common.Family("Qwen3MoeForCausalLM", translate, NAMES)
+FAMILY = common.Family(("Qwen3MoeForCausalLM",), translate, NAMES)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from moejax_kernels import backends
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.paging import KVCache, RaggedBatch, check_batch
+from moejax_kernels.quantized import FP8
 
 
 def paged_attention(
@@ -67,6 +68,8 @@ def check(q: jax.Array, cache: KVCache, batch: RaggedBatch) -> None:
             "attention takes q [T, heads, D] and keys and values [pages, KV heads, page size, D], "
             f"with heads a multiple of KV heads; got {q.shape}, {shape} and {cache.values.shape}"
         )
-    if cache.dtype != q.dtype:
+    if (cache.dtype == FP8) != (cache.scales is not None):
+        raise ArgumentError("a cache has scales if it is FP8, and only then")
+    if cache.dtype not in (q.dtype, FP8):
         raise ArgumentError(f"the cache is {cache.dtype}, but the queries are {q.dtype}")
     check_batch(batch)

@@ -5,28 +5,27 @@ each page they read. Prefill takes tiles of 128 rows. Decode has few tiles, so e
 split over several programs and merged by a second kernel.
 """
 
-import dataclasses
 import functools
 import math
 
 import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
 from moejax_kernels import backends, triton_launch
-from moejax_kernels.attention.triton_parts import LOG2_E, MASKED, find_tile, merge, softmax_step
+from moejax_kernels.attention.triton_parts import (
+    LOG2_E,
+    MASKED,
+    Config,
+    batch_sizes,
+    find_tile,
+    load_scales,
+    merge,
+    softmax_step,
+    split_results,
+    store_split,
+)
 from moejax_kernels.paging import KVCache, RaggedBatch, most_tiles
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """Query rows a tile, keys a step, warps, and loads in flight."""
-
-    rows: int
-    keys: int
-    warps: int
-    stages: int
 
 
 @triton.jit
@@ -34,6 +33,7 @@ def attend_pages(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -72,6 +72,7 @@ def attend_pages(
     low, high = split * share, tl.minimum(split * share + share, steps)
     diagonal = tl.maximum(low, tl.minimum(high, (start + 1) // KEYS))
 
+    key_scale, value_scale = load_scales(scales_ptr)
     top = tl.full((ROWS,), MASKED, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, D), tl.float32)
@@ -81,20 +82,17 @@ def attend_pages(
         for step in range(diagonal if masked else low, high if masked else diagonal):
             page = tl.load(table_ptr + sequence * P + step * KEYS // PAGE).to(tl.int64)
             at = ((page * KV_HEADS + kv_head) * PAGE + step * KEYS % PAGE) * D
-            logits = tl.dot(q, tl.trans(tl.load(k_ptr + at + within)))
+            logits = tl.dot(q, tl.trans(tl.load(k_ptr + at + within).to(q.dtype)))
             if masked:
                 key = step * KEYS + tl.arange(0, KEYS)
                 logits = tl.where(key[None, :] <= start + token[:, None], logits, -float("inf"))
                 v = tl.load(v_ptr + at + within, key[:, None] < seen, 0.0)
             else:
                 v = tl.load(v_ptr + at + within)
-            top, total, out = softmax_step(top, total, out, logits, v, SCALE)
-
-    total = tl.where(total == 0, 1.0, total)
-    part = row * SPLITS + split
-    tl.store(out_ptr + part[:, None] * D + channel, out / total[:, None], real[:, None])
-    if SPLITS > 1:
-        tl.store(weights_ptr + part, top + tl.log2(total), real)
+            top, total, out = softmax_step(
+                top, total, out, logits, v.to(q.dtype), SCALE * key_scale
+            )
+    store_split(out_ptr, weights_ptr, row * SPLITS + split, real, top, total, out * value_scale, D)
 
 
 def pick_config(rows: float) -> Config:
@@ -118,24 +116,18 @@ def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> ja
     splits = min(
         triton.next_power_of_2(triton.cdiv(2 * backends.required_gpu().cores, programs)), 32
     )
-    parts, log_weights = triton_launch.call(
+    parts = triton_launch.call(
         attend_pages,
         (programs, splits),
         q,
         cache.keys,
         cache.values,
+        cache.scales,
         batch.starts,
         batch.lengths,
         batch.page_table,
-        out=(
-            jax.ShapeDtypeStruct(
-                (tokens, heads, splits, width), q.dtype if splits == 1 else jnp.float32
-            ),
-            jax.ShapeDtypeStruct((tokens, heads, splits), jnp.float32),
-        ),
-        T=tokens,
-        B=sequences,
-        B_PADDED=triton.next_power_of_2(sequences + 1),
+        out=split_results(q, splits),
+        **batch_sizes(batch, tokens),
         P=pages,
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -148,4 +140,4 @@ def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> ja
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    return parts.reshape(q.shape) if splits == 1 else merge(parts, log_weights, q)
+    return merge(*parts, q)

@@ -1,13 +1,33 @@
 """Pieces that the Triton attention kernels share: ragged tiles, the online softmax, merging."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 
 from moejax_kernels import triton_launch
+from moejax_kernels.paging import RaggedBatch
 
 LOG2_E = 1.4426950408889634  # Logits are kept in base 2, which the hardware exponentiates.
 MASKED = tl.constexpr(-1e30)  # Finite, so that a row with nothing to see yet gives no NaN.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Query rows a tile, keys a step, warps, and loads in flight."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def batch_sizes(batch: RaggedBatch, tokens: int) -> dict[str, int]:
+    """The constants that `find_tile` needs."""
+    sequences = len(batch.lengths)
+    return {"T": tokens, "B": sequences, "B_PADDED": triton.next_power_of_2(sequences + 1)}
 
 
 @triton.jit
@@ -54,6 +74,27 @@ def softmax_step(
 
 
 @triton.jit
+def load_scales(scales_ptr: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What the stored keys and values are multiplied by."""
+    key_scale, value_scale = 1.0, 1.0
+    if scales_ptr is not None:
+        key_scale, value_scale = tl.load(scales_ptr), tl.load(scales_ptr + 1)
+    return key_scale, value_scale
+
+
+@triton.jit
+def store_split(
+    out_ptr: tl.tensor, weights_ptr: tl.tensor, row: tl.tensor, real: tl.tensor, top: tl.tensor,
+    total: tl.tensor, out: tl.tensor, D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Ends a running softmax: stores its outputs [rows, D] and the log2 of its sums [rows]."""
+    total = tl.where(total == 0, 1.0, total)
+    at = row[:, None] * D + tl.arange(0, D)[None, :]
+    tl.store(out_ptr + at, out * (1 / total)[:, None], real[:, None])
+    tl.store(weights_ptr + row, top + tl.log2(total), real)
+
+
+@triton.jit
 def merge_splits(
     parts_ptr: tl.tensor,
     weights_ptr: tl.tensor,
@@ -70,9 +111,19 @@ def merge_splits(
     tl.store(out_ptr + row * D + channel, tl.sum(parts * weight[:, None], 0) / tl.sum(weight, 0))
 
 
+def split_results(q: jax.Array, splits: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+    """The shapes of what `merge` takes, for queries [T, heads, D]."""
+    shape, dtype = (*q.shape[:2], splits), q.dtype if splits == 1 else jnp.float32
+    return jax.ShapeDtypeStruct((*shape, q.shape[2]), dtype), jax.ShapeDtypeStruct(
+        shape, jnp.float32
+    )
+
+
 def merge(parts: jax.Array, log_weights: jax.Array, like: jax.Array) -> jax.Array:
     """Joins attention over disjoint keys: parts [T, heads, S, D], log2 sums [T, heads, S]."""
     tokens, heads, splits, width = parts.shape
+    if splits == 1:
+        return parts.reshape(like.shape)
     return triton_launch.call(
         merge_splits,
         (tokens * heads,),

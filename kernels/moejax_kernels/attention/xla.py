@@ -6,8 +6,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from moejax_kernels.paging import KVCache, RaggedBatch, read_pages
+from moejax_kernels.paging import KVCache, RaggedBatch, cache_scales, cut_tiles, read_tokens
 
 _KEYS_A_STEP = 128
 _MASKED = -1e30  # Finite, so that a row with nothing to see yet gives no NaN.
@@ -18,54 +19,68 @@ Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, sum and wei
 @functools.partial(jax.jit, static_argnames="scale")
 def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> jax.Array:
     """q [T, heads, D] -> [T, heads, D]."""
-    rows, heads, width = q.shape
-    _, kv_heads, page_size, _ = cache.keys.shape
-    group = heads // kv_heads
-    pages_a_step = max(1, _KEYS_A_STEP // page_size)
-    keys_a_step = pages_a_step * page_size
-    counts = jnp.diff(batch.starts)
-    tile = min(max(1, rows // len(counts)), 128)
-    ends = jnp.cumsum(-(-counts // tile))
+    (_, heads, width), dtype = q.shape, q.dtype
+    kv_heads, (key_scale, value_scale) = cache.keys.shape[1], cache_scales(cache)
+
+    def attend_tile(
+        q: jax.Array, sequence: jax.Array, position: jax.Array, seen: jax.Array
+    ) -> jax.Array:
+        grouped = q.reshape(len(q), kv_heads, -1, width).swapaxes(0, 1)
+        q = grouped.reshape(kv_heads, -1, width)
+
+        def add_keys(step: jax.Array, state: Softmax) -> Softmax:
+            key, head = (
+                step * _KEYS_A_STEP + jnp.arange(_KEYS_A_STEP),
+                jnp.arange(kv_heads)[:, None],
+            )
+            k, v = (read_tokens(a, batch, sequence, head, key) for a in (cache.keys, cache.values))
+            v = jnp.where(key[:, None] < seen, v, 0)
+            visible = key <= position.repeat(heads // kv_heads)[:, None]
+            logits = contract("gqd,gkd->gqk", q, k, dtype) * (scale * key_scale)
+            return softmax_step(
+                state, logits, visible, lambda p: contract("gqk,gkd->gqd", p, v, dtype)
+            )
+
+        state = lax.fori_loop(
+            0, -(-seen // _KEYS_A_STEP), add_keys, softmax_start(q.shape[:2], width)
+        )
+        out = softmax_finish(state) * value_scale
+        return out.reshape(grouped.shape).swapaxes(0, 1).reshape(-1, heads, width)
+
+    return each_tile(attend_tile, q, batch, width).astype(q.dtype)
+
+
+def each_tile(
+    function: Callable[..., jax.Array], q: jax.Array, batch: RaggedBatch, width: int
+) -> jax.Array:
+    """Maps over tiles of `q` [T, heads, D] within one sequence -> float32 [T, heads, width].
+
+    `function` gets a tile's queries, its sequence, its positions, and how many keys it sees.
+    Padding rows give zeros.
+    """
+    rows = len(q)
+    tile = min(max(1, rows // len(batch.lengths)), 128)
+    tiles, first_tile = cut_tiles(batch, rows, tile)
     # float32, because XLA on the CPU converts a whole bfloat16 array to slice or update it.
     queries = jnp.pad(q.astype(jnp.float32), ((0, tile), (0, 0), (0, 0)))
-    queries = queries.reshape(rows + tile, kv_heads, group, width)
 
-    def attend_tile(index: jax.Array, out: jax.Array) -> jax.Array:
-        sequence = (index >= ends).sum()
-        tiles_left = ends[sequence] - index
-        first = batch.starts[sequence] + (-(-counts[sequence] // tile) - tiles_left) * tile
-        length = batch.lengths[sequence]
-        position = length - (batch.starts[sequence + 1] - first) + jnp.arange(tile)
-        seen = jnp.minimum(position[-1] + 1, length)
-        tile_q = lax.dynamic_slice_in_dim(queries, first, tile).swapaxes(0, 1)
-        tile_q = tile_q.reshape(kv_heads, tile * group, width) * scale
-
-        def add_pages(step: jax.Array, state: Softmax) -> Softmax:
-            pages = batch.page_table[sequence, step * pages_a_step + jnp.arange(pages_a_step)]
-            key = step * keys_a_step + jnp.arange(keys_a_step)
-            k, v = (
-                read_pages(a, pages).swapaxes(0, 1).reshape(kv_heads, keys_a_step, width)
-                for a in (cache.keys, cache.values)
-            )
-            logits = contract("gqd,gkd->gqk", tile_q, k)
-            v = jnp.where(key[:, None] < seen, v, 0)
-            visible = key <= position.repeat(group)[:, None]
-            return softmax_step(state, logits, visible, lambda p: contract("gqk,gkd->gqd", p, v))
-
-        state = softmax_start(tile_q.shape[:2], width)
-        state = lax.fori_loop(0, -(-seen // keys_a_step), add_pages, state)
-        result = softmax_finish(state).reshape(kv_heads, tile, group, width).swapaxes(0, 1)
+    def run(index: jax.Array, out: jax.Array) -> jax.Array:
+        sequence, first, start, seen = tiles[:, index]
+        position = start + jnp.arange(tile)
+        result = function(lax.dynamic_slice_in_dim(queries, first, tile), sequence, position, seen)
         # A last tile runs over into later sequences' rows, which they then overwrite.
-        result = jnp.where((position < length)[:, None, None, None], result, 0)
+        result = jnp.where((position < seen)[:, None, None], result, 0)
         return lax.dynamic_update_slice_in_dim(out, result, first, 0)
 
-    out = lax.fori_loop(0, ends[-1], attend_tile, jnp.zeros_like(queries))
-    return out[:rows].reshape(q.shape).astype(q.dtype)
+    empty = jnp.zeros((*queries.shape[:2], width), jnp.float32)
+    return lax.fori_loop(0, first_tile[-1], run, empty)[:rows]
 
 
-def contract(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """An einsum in full float32."""
-    return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")
+def contract(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """An einsum of operands rounded to `dtype`, summed in float32."""
+    a, b = a.astype(dtype), b.astype(dtype)
+    precision = "highest" if dtype == jnp.float32 else None
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def softmax_start(shape: tuple[int, ...], width: int) -> Softmax:

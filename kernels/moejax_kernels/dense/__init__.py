@@ -27,7 +27,7 @@ def linear(
     Args:
         x: bfloat16 or float32 [T, K].
         weight: [N, K], quantized or in `x`'s dtype.
-        activations: "fp8" rounds `x` to FP8 with a scale per row and 128 channels, and
+        activations: "fp8" rounds `x` to FP8 row by row, in blocks as wide as the weight's, and
             "unquantized" leaves it. "auto" is "fp8" for quantized weights.
         backend: "auto", "mosaic", "triton" or "xla".
 

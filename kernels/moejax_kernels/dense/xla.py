@@ -16,4 +16,4 @@ def linear(x: jax.Array, weight: Weight, fp8: bool) -> jax.Array:
         # Tied to x, the widening stays in the decode loop. XLA would otherwise lift it out and
         # hold every layer's weights in float32 at once.
         x, weight = lax.optimization_barrier((x, weight))
-    return matmul(as_input(x, x.dtype, fp8), widen(weight)).astype(x.dtype)
+    return matmul(as_input(x, x.dtype, weight, fp8), widen(weight)).astype(x.dtype)

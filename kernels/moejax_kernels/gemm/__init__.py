@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from moejax_kernels.quantized import GROUP, QuantizedArray, Weight
+from moejax_kernels.quantized import GROUP, QuantizedArray, Weight, format_of
 
 MOSAIC_TILE = 128  # Rows of a Mosaic tile: two warpgroups of 64.
 
@@ -50,6 +50,8 @@ def obstacles(dtype: jnp.dtype, weights: Sequence[Weight], fp8: bool) -> dict[st
             mosaic = f"{n} outputs are not a multiple of {MOSAIC_TILE}"
         if isinstance(weight, QuantizedArray) and not fp8:
             mosaic = "it multiplies FP8 weights by FP8 activations only"
+        if format_of(weight) == "mxfp8":
+            triton = "it does not read mxfp8"
     if dtype != jnp.bfloat16:
         triton = f"it takes bfloat16 activations, not {dtype}"
     return {"triton": triton, "mosaic": triton or mosaic}

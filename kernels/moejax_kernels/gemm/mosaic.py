@@ -9,7 +9,6 @@ each step's product has its own scale, so it is summed on the ordinary cores; ta
 in turn keeps that within 3 x 64 registers.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,14 +21,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from moejax_kernels import backends
 from moejax_kernels.gemm import MOSAIC_TILE as TILE
 from moejax_kernels.gemm import Rows, Tiles, operands
-from moejax_kernels.mosaic_parts import Ref, across, swizzled, zeros
+from moejax_kernels.mosaic_parts import Ref, across, product, swizzled, zeros
 from moejax_kernels.quantized import AMAX_FLOOR, FP8_MAX, Weight
+from moejax_kernels.swiglu import Swiglu, activate
 
 HALF = TILE // 2
 STAGES = 4  # Four slots of 48 KB and the output's staging fill the 227 KB of shared memory.
 
 
-def grouped_gemm(x: Rows, weight: Weight, up: Weight | None, tiles: Tiles) -> Rows:
+def grouped_gemm(
+    x: Rows, weight: Weight, up: Weight | None, tiles: Tiles, swiglu: Swiglu = Swiglu()
+) -> Rows:
     """Multiplies each 128 rows of `x` [R, K] by their expert of `weight` [E, N, K] -> [R, N].
 
     With `up`, the result is SwiGLU of the two products, quantized if `x` is; otherwise it is
@@ -47,7 +49,7 @@ def grouped_gemm(x: Rows, weight: Weight, up: Weight | None, tiles: Tiles) -> Ro
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         arguments = jax.tree.unflatten(structure, refs[: len(inputs)])
-        _Block(*arguments, out=refs[len(inputs) :], **scratch).run()
+        _Block(*arguments, swiglu=swiglu, out=refs[len(inputs) :], **scratch).run()
 
     values, *scales = plgpu.kernel(
         body,
@@ -76,11 +78,12 @@ class _Block:
     """The kernel's body: the references that its phases share, and a method for each phase."""
 
     def __init__(
-        self, x: Rows, matrices: list[tuple[Ref, Ref]], expert: Ref, used: Ref, *,
+        self, x: Rows, matrices: list[tuple[Ref, Ref]], expert: Ref, used: Ref, *, swiglu: Swiglu,
         out: tuple[Ref, ...], x_slots: Ref, w_slots: Ref, staging: Ref,
         full: list[Ref], empty: Ref,
     ) -> None:  # fmt: skip
         self.x: Ref = x
+        self.swiglu = swiglu
         self.matrices, self.expert, self.used, self.out = matrices, expert, used, out
         self.x_slots, self.w_slots = x_slots, w_slots
         self.staging, self.full, self.empty = staging, full, empty
@@ -142,8 +145,7 @@ class _Block:
         rows = pl.ds(row * TILE + self.warpgroup * HALF, HALF)
         totals = self.sum_fp8(slot_of, expert, rows, panels) if self.fp8 else self.sum_bf16(slot_of)
         if self.gated:
-            gate, up = totals
-            total = gate / (1 + jnp.exp(-gate)) * up
+            total = activate(totals[0], totals[1], self.swiglu)
             if self.fp8:
                 scale = jnp.maximum(jnp.abs(total).max(1), AMAX_FLOOR) * (1 / FP8_MAX)
                 self.out[1][panels[0][2], rows] = scale
@@ -156,9 +158,9 @@ class _Block:
             target = self.out[0].at[rows, pl.ds(column * TILE, TILE)]
             plgpu.copy_smem_to_gmem(self.staging.at[self.warpgroup], target)
 
-    def multiply(self, accumulator: Ref, slot: jax.Array, panel: int) -> None:
+    def operands(self, slot: jax.Array, panel: int) -> tuple[Ref, Ref]:
         x = self.x_slots.at[slot, pl.ds(self.warpgroup * HALF, HALF)]
-        plgpu.wgmma(accumulator, x, self.w_slots.at[slot, panel].transpose((1, 0)))
+        return x, self.w_slots.at[slot, panel].transpose((1, 0))
 
     def sum_fp8(
         self, slot_of: Any, expert: jax.Array, rows: Any, panels: list[Any]
@@ -167,10 +169,6 @@ class _Block:
             layout = plgpu.Layout.WGMMA.reduce(1)
             x_scale = plgpu.load(self.x.scales.at[step, rows], layout=layout, optimized=False)
             return [x_scale, *(scales[expert, column, step] for _, scales, column in panels)]
-
-        def product(slot: jax.Array, panel: int, accumulator: Ref) -> jax.Array:
-            self.multiply(accumulator, slot, panel)
-            return accumulator[...]
 
         def add_step(step: jax.Array, state: Any) -> Any:
             slot, (totals, (x_scale, *w_scales)) = slot_of(step), state
@@ -181,9 +179,7 @@ class _Block:
                 # This wait and the barrier below also keep the compiler from starting one panel
                 # before the other is summed, which spills.
                 plgpu.barrier_wait(self.full[i].at[slot])
-                partial = pl.run_scoped(
-                    functools.partial(product, slot, i), plgpu.ACC((HALF, TILE), jnp.float32)
-                )
+                partial = product(*self.operands(slot, i))
                 if i == self.panels - 1:
                     plgpu.barrier_arrive(self.empty.at[slot])
                 total += partial * across(x_scale * w_scale, TILE)
@@ -200,7 +196,7 @@ class _Block:
                 slot = slot_of(step)
                 for i, accumulator in enumerate(accumulators):
                     plgpu.barrier_wait(self.full[i].at[slot])
-                    self.multiply(accumulator, slot, i)
+                    plgpu.wgmma(accumulator, *self.operands(slot, i))
                 plgpu.wgmma_wait(0)
                 plgpu.barrier_arrive(self.empty.at[slot])
 

@@ -1,9 +1,12 @@
 """Pieces that several Triton GEMM kernels share."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from moejax_kernels import quantized
+from moejax_kernels.swiglu import Swiglu
 
 GROUP = tl.constexpr(quantized.GROUP)
 _AMAX_FLOOR = tl.constexpr(quantized.AMAX_FLOOR)
@@ -18,5 +21,16 @@ def to_fp8(x: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate * tl.sigmoid(gate) * up
+def activate(
+    gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr
+) -> tl.tensor:
+    """SwiGLU, with the constants of `swiglu_constants`."""
+    if LIMIT is not None:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+    return gate * tl.sigmoid(ALPHA * gate) * (up + OFFSET)
+
+
+def swiglu_constants(swiglu: Swiglu) -> dict[str, float | None]:
+    limit = float(swiglu.limit) if swiglu.limit < math.inf else None
+    return {"ALPHA": float(swiglu.alpha), "LIMIT": limit, "OFFSET": float(swiglu.offset)}

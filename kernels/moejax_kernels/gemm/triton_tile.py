@@ -13,8 +13,9 @@ import triton.language as tl
 
 from moejax_kernels import quantized, triton_launch
 from moejax_kernels.gemm import Rows, Tiles, operands
-from moejax_kernels.gemm.triton_parts import GROUP, swiglu, to_fp8
+from moejax_kernels.gemm.triton_parts import GROUP, activate, swiglu_constants, to_fp8
 from moejax_kernels.quantized import Weight
+from moejax_kernels.swiglu import Swiglu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,9 @@ def tile_gemm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
 ) -> None:
     """A program computes COLUMNS outputs for one tile of ROWS rows, DEPTH inputs a step."""
     tile = tl.program_id(0) // tl.cdiv(N, COLUMNS)
@@ -91,7 +95,7 @@ def tile_gemm(
             up = _accumulate(up, up_ptr + at, up_scale_ptr, scale_at + step, x, x_scale)
 
     if up_ptr is not None:
-        total = swiglu(total, up)
+        total = activate(total, up, ALPHA, LIMIT, OFFSET)
         if x_scale_ptr is not None:
             total, scale = to_fp8(total, 0)
             tl.store(out_scale_ptr + panel * R + row, scale[None, :], real)
@@ -106,7 +110,12 @@ def pick_config(tile: int, gated: bool) -> Config:
 
 
 def grouped_gemm(
-    x: Rows, weight: Weight, up: Weight | None, tiles: Tiles | None, tile: int
+    x: Rows,
+    weight: Weight,
+    up: Weight | None,
+    tiles: Tiles | None,
+    tile: int,
+    swiglu: Swiglu = Swiglu(),
 ) -> Rows:
     """Multiplies each `tile` rows of `x` [R, K] by their expert of `weight` [E, N, K] -> [R, N].
 
@@ -133,6 +142,7 @@ def grouped_gemm(
         ROWS=tile,
         COLUMNS=config.columns,
         DEPTH=128 // operands(weight)[0].dtype.itemsize,  # One 128-byte line of each weight row.
+        **swiglu_constants(swiglu),
         num_warps=config.warps,
         num_stages=config.stages,
     )

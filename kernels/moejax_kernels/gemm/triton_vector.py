@@ -14,8 +14,9 @@ import triton.language as tl
 
 from moejax_kernels import triton_launch
 from moejax_kernels.gemm import operands
-from moejax_kernels.gemm.triton_parts import GROUP, swiglu, to_fp8
+from moejax_kernels.gemm.triton_parts import GROUP, activate, swiglu_constants, to_fp8
 from moejax_kernels.quantized import Weight
+from moejax_kernels.swiglu import Swiglu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,9 @@ def vector_gemm(
     FP8: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUPS: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
 ) -> None:
     """A program computes COLUMNS outputs of one row, which is the sum of FAN_IN products.
 
@@ -99,7 +103,7 @@ def vector_gemm(
 
     out = tl.sum(tl.reshape(total, (COLUMNS, GROUPS * 8)), 1)
     if up_ptr is not None:
-        out = swiglu(out, tl.sum(tl.reshape(up, (COLUMNS, GROUPS * 8)), 1))
+        out = activate(out, tl.sum(tl.reshape(up, (COLUMNS, GROUPS * 8)), 1), ALPHA, LIMIT, OFFSET)
     tl.store(out_ptr + row * N + column, out, column < N)
 
 
@@ -115,6 +119,7 @@ def multiply(
     fp8: bool,
     dtype: jax.typing.DTypeLike,
     up: Weight | None = None,
+    swiglu: Swiglu = Swiglu(),
     experts: jax.Array | None = None,
     mix: jax.Array | None = None,
 ) -> jax.Array:
@@ -145,5 +150,6 @@ def multiply(
         FP8=fp8,
         COLUMNS=config.columns,
         GROUPS=config.groups,
+        **swiglu_constants(swiglu),
         num_warps=config.warps,
     )

@@ -6,7 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moejax_kernels.quantized import QuantizedArray, Weight, dequantize, round_activations
+from moejax_kernels.quantized import (
+    QuantizedArray,
+    Weight,
+    dequantize,
+    format_of,
+    round_activations,
+)
 
 
 def widen(weight: Weight) -> jax.Array:
@@ -33,6 +39,6 @@ def matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
     return dot("mk,nk->mn", x, weight)[:rows]
 
 
-def as_input(x: jax.Array, dtype: jnp.dtype, fp8: bool) -> jax.Array:
-    """Rounds `x` [M, K] as a product's input is rounded: to FP8, or else to `dtype`."""
-    return round_activations(x) if fp8 else x.astype(dtype)
+def as_input(x: jax.Array, dtype: jnp.dtype, weight: Weight, fp8: bool) -> jax.Array:
+    """Rounds `x` [M, K] for a product with `weight`: to FP8, or else to `dtype`."""
+    return round_activations(x, format_of(weight)) if fp8 else x.astype(dtype)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from moejax_kernels import backends, gemm
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.quantized import Weight, check_weight, format_of, uses_fp8_activations
+from moejax_kernels.swiglu import Swiglu
 
 _MOSAIC_ROWS = 48  # Rows an expert above which most experts overflow Triton's 64-row tile.
 
@@ -21,10 +22,11 @@ def experts(
     up: Weight,
     down: Weight,
     *,
+    swiglu: Swiglu = Swiglu(),
     activations: str = "auto",
     backend: str = "auto",
 ) -> jax.Array:
-    """Computes `sum_j weights[t, j] * down_e(silu(gate_e(x[t])) * up_e(x[t]))`, `e = ids[t, j]`.
+    """Computes `sum_j weights[t, j] * down_e(swiglu(gate_e(x[t]), up_e(x[t])))`, `e = ids[t, j]`.
 
     No token is dropped, and the sum has a fixed order.
 
@@ -34,6 +36,7 @@ def experts(
         weights: float32 [T, k].
         gate, up: [E, I, H], quantized or in `x`'s dtype.
         down: [E, H, I], in the same format.
+        swiglu: the activation; `silu(gate) * up` by default.
         activations: as for `linear`; it applies to the inputs of both products.
         backend: "auto", "mosaic", "triton" or "xla".
 
@@ -44,7 +47,7 @@ def experts(
     name = choose(ids.size, x.dtype, (gate, up, down), activations, backend).backend
     fp8 = uses_fp8_activations(format_of(gate), activations)
     run = importlib.import_module(f"{__name__}.{name}").experts
-    return run(x, ids.astype(jnp.int32), weights.astype(jnp.float32), gate, up, down, fp8)
+    return run(x, ids.astype(jnp.int32), weights.astype(jnp.float32), gate, up, down, fp8, swiglu)
 
 
 def choose(

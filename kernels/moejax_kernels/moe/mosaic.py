@@ -8,9 +8,10 @@ from moejax_kernels.gemm import MOSAIC_TILE
 from moejax_kernels.gemm.mosaic import grouped_gemm
 from moejax_kernels.moe import grouped
 from moejax_kernels.quantized import Weight
+from moejax_kernels.swiglu import Swiglu
 
 
-@functools.partial(jax.jit, static_argnames="fp8")
+@functools.partial(jax.jit, static_argnames=("fp8", "swiglu"))
 def experts(
     x: jax.Array,
     ids: jax.Array,
@@ -19,6 +20,8 @@ def experts(
     up: Weight,
     down: Weight,
     fp8: bool,
+    swiglu: Swiglu,
 ) -> jax.Array:
     """x [T, H], ids and weights [T, k], gate and up [E, I, H], down [E, H, I] -> [T, H]."""
-    return grouped.run(grouped_gemm, MOSAIC_TILE, x, ids, weights, (gate, up, down), fp8)
+    gemm = functools.partial(grouped_gemm, swiglu=swiglu)
+    return grouped.run(gemm, MOSAIC_TILE, x, ids, weights, (gate, up, down), fp8)

@@ -11,11 +11,12 @@ from jax import lax
 
 from moejax_kernels.gemm.xla import as_input, matmul, widen
 from moejax_kernels.quantized import Weight
+from moejax_kernels.swiglu import Swiglu, activate
 
 State = tuple[jax.Array, jax.Array]  # The next row in expert order, and the sums so far [T, H].
 
 
-@functools.partial(jax.jit, static_argnames="fp8")
+@functools.partial(jax.jit, static_argnames=("fp8", "swiglu"))
 def experts(
     x: jax.Array,
     ids: jax.Array,
@@ -24,6 +25,7 @@ def experts(
     up: Weight,
     down: Weight,
     fp8: bool,
+    swiglu: Swiglu,
 ) -> jax.Array:
     """x [T, H], ids and weights [T, k], gate and up [E, I, H], down [E, H, I] -> [T, H]."""
     (tokens, top_k), count, dtype = ids.shape, gate.shape[0], x.dtype
@@ -34,7 +36,7 @@ def experts(
     active = jnp.argsort(sizes == 0)
     tiles = _pick_tiles(tokens, ids.size / count)
     # float32, because XLA on the CPU converts a whole bfloat16 array to slice or update it.
-    inputs = as_input(x, dtype, fp8).astype(jnp.float32)
+    inputs = as_input(x, dtype, gate, fp8).astype(jnp.float32)
 
     def run_expert(index: jax.Array, out: jax.Array) -> jax.Array:
         # Tied to the loop's index, the weights are widened an expert at a time, not all up front.
@@ -47,8 +49,10 @@ def experts(
             row = start + jnp.arange(tile)
             pair = order.at[row].get(mode="clip")
             rows = inputs[pair // top_k]
-            hidden = jax.nn.silu(matmul(rows, w_gate)) * matmul(rows, w_up)
-            result = matmul(as_input(hidden, dtype, fp8), w_down) * weights.ravel()[pair, None]
+            hidden = activate(matmul(rows, w_gate), matmul(rows, w_up), swiglu)
+            result = (
+                matmul(as_input(hidden, dtype, down, fp8), w_down) * weights.ravel()[pair, None]
+            )
             token = jnp.where(row < ends[expert], pair // top_k, tokens)
             return start + tile, out.at[token].add(result, mode="drop")
 
@@ -73,5 +77,5 @@ def _pick_tiles(tokens: int, rows_an_expert: float) -> tuple[int, ...]:
     if jax.default_backend() != "cpu":
         return (min(tokens, 256),)
     if rows_an_expert >= 64:
-        return (96, 24)
+        return (192, 48, 16)
     return (32, 8) if tokens >= 32 else (min(tokens, 8),)

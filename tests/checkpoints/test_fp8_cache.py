@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import moejax
+from tests.support import arrays, tiny
+from tests.support.errors import refused
+
+
+def with_scales(tmp_path, scales, **options):
+    def add(tensors):
+        for layer in range(2):
+            tensors |= {
+                f"model.layers.{layer}.self_attn.{k}": np.array(v, np.float32)
+                for k, v in scales.items()
+            }
+
+    folder = tiny.copy("granite", tmp_path)
+    tiny.edit_tensors(folder / "model.safetensors", add)
+    return moejax.load(folder, dtype="float32", cache_bytes=2**22, **options)
+
+
+@pytest.mark.parametrize(
+    ("scales", "want"),
+    [
+        ({}, [1, 1]),
+        ({"k_proj.k_scale": 0.5, "v_proj.v_scale": [3]}, [0.5, 3]),
+        ({"k_scale": 2, "v_scale": 4, "q_scale": 8}, [2, 4]),
+        ({"kv_scale": 0.25}, [0.25, 0.25]),
+    ],
+)
+def test_each_spelling_of_the_scales(tmp_path, scales, want):
+    lm = with_scales(tmp_path, scales, kv_cache="fp8")
+    assert lm.model.layers[1].attention.cache_scales.get_value().tolist() == want
+
+
+@pytest.mark.parametrize(("scale", "low", "high"), [(0.03, 1e-3, 0.1), (1e-4, 0.3, 2)])
+def test_the_scales_are_used(tmp_path, scale, low, high):
+    """A fitting scale costs a little, and one that saturates the cache costs a lot."""
+    want = tiny.expected("granite")
+    logits = with_scales(tmp_path, {"kv_scale": scale}, kv_cache="fp8").logits(want["prompt"][:4])
+    assert low < arrays.error(logits, want["logits"][:4]) < high
+
+
+def test_a_cache_that_is_not_fp8_tolerates_them(tmp_path):
+    want = tiny.expected("granite")
+    logits = with_scales(tmp_path, {"kv_scale": 1e-4}).logits(want["prompt"][:4])
+    assert arrays.error(logits, want["logits"][:4]) < 1e-4
+
+
+def test_a_scale_must_be_positive(tmp_path):
+    with refused("k_scale is 0.0, not positive"):
+        with_scales(tmp_path, {"k_scale": 0})
+
+
+def test_decode_follows_prefill_in_a_sparse_model():
+    lm, prompt = tiny.load("m3", kv_cache="fp8"), tiny.expected("m3")["prompt"].tolist()
+    out = lm.generate(prompt, max_new_tokens=8, ignore_eos=True)
+    assert lm.logits(prompt + out.token_ids)[-9:-1].argmax(1).tolist() == out.token_ids
+    assert lm._engine._cache[1].kv.keys.dtype.itemsize == 1

@@ -1,0 +1,97 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moejax_kernels import Selection, block_scores, paging, select_blocks, top_blocks
+from moejax_kernels.errors import ArgumentError, BackendError
+from moejax_kernels.selection import reference
+from tests.support import arrays
+
+GPU_BACKENDS = ("triton", "mosaic")
+
+
+def check(rng, backend, counts, lengths, selection, page_size=128, width=128, every=1):
+    batch, size = arrays.ragged_batch(rng, counts, lengths, page_size), selection.block_size
+    keys = [arrays.normal(rng, (n, 1, width), "bfloat16") for n in lengths]
+    q = arrays.normal(rng, (sum(counts) + 2, 4, width), "bfloat16")
+    q[-2:] = np.nan
+    args = jnp.asarray(q), arrays.paged(keys, batch, page_size), batch
+    scores = np.asarray(block_scores(*args, block_size=size, backend=backend))
+    chosen = np.asarray(select_blocks(*args, selection, backend=backend))
+    for row, sequence, position in arrays.rows(counts, lengths)[::-every]:
+        want = reference.block_scores(q[row], keys[sequence][:, 0], position, size)
+        np.testing.assert_allclose(scores[row, :, : want.shape[1]], want, atol=1e-3)
+        assert (scores[row, :, want.shape[1] :] == -np.inf).all()
+        for mine, head in zip(chosen[row], want, strict=True):
+            blocks = reference.top_blocks(head, selection)
+            assert (mine[len(blocks) :] == -1).all()
+            if mine[: len(blocks)].tolist() != blocks:  # Only near-ties may differ.
+                assert len(set(mine[: len(blocks)])) == len(blocks)
+                assert np.ptp(head[list(set(mine[: len(blocks)]) ^ set(blocks))]) < 1e-3
+    assert (chosen[-2:] == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("counts", "lengths"),
+    [
+        pytest.param([70], [690], id="a chunk over a prefix"),
+        pytest.param([1, 0, 1, 4], [1, 0, 1024, 770], id="decode and drafts"),
+    ],
+)
+def test_matches_the_reference(rng, backend, counts, lengths):
+    check(rng, backend, counts, lengths, Selection(top_k=3))
+
+
+def test_any_block_size_and_forced_blocks_in_chunks(rng, monkeypatch):
+    monkeypatch.setattr(paging, "CHUNK", 16)
+    selection = Selection(block_size=6, top_k=5, first_blocks=1, local_blocks=2)
+    check(rng, "auto", [40, 3, 20], [40, 90, 77], selection, page_size=16, width=24)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "counts", "lengths"),
+    [
+        ("mosaic", [9000, 301], [9000, 20_077]),
+        ("triton", [9000, 301], [9000, 20_077]),
+        ("triton", [1, 4, 1], [131_072, 5000, 77]),
+    ],
+)
+def test_real_sizes(rng, name, counts, lengths):
+    check(rng, name, counts, lengths, Selection(), every=1 + sum(counts) // 100)
+
+
+@pytest.mark.parametrize(
+    ("scores", "selection", "want"),
+    [
+        ([[9, 1, 0], [1, 5, 0]], {"top_k": 2}, [[0, 2], [1, 2]]),  # Each KV group has its own.
+        ([[1, 2, 2, 2, 3, 0], [-1] * 6], {"top_k": 4}, [[1, 2, 4, 5], [0, 1, 2, 5]]),
+        (
+            [[-9, -1, -2, 5, -9, -9]],
+            {"top_k": 5, "first_blocks": 1, "local_blocks": 2},
+            [[0, 1, 3, 4, 5]],
+        ),
+        ([[1, 3, 2]], {"top_k": 1, "local_blocks": 0}, [[1]]),
+        ([[1, 3, 2]], {"top_k": 1}, [[2]]),
+        ([[1, 3]], {"top_k": 4}, [[0, 1, -1, -1]]),
+    ],
+)
+def test_worked_examples(rng, backend, scores, selection, want):
+    batch = arrays.ragged_batch(rng, [1], [128 * len(scores[0]) - 5], 128)
+    scores = jnp.pad(
+        jnp.array([scores], jnp.float32), ((0, 0), (0, 0), (0, 1)), constant_values=jnp.nan
+    )
+    assert top_blocks(scores, batch, Selection(**selection), backend=backend)[0].tolist() == want
+
+
+def test_a_page_size_that_is_not_the_block_size(rng, backend):
+    if backend == "xla":
+        check(rng, backend, [3], [700], Selection(top_k=3), page_size=64)
+    else:
+        with pytest.raises(BackendError, match=r"blocks \(128\) and pages \(64\)"):
+            check(rng, backend, [3], [700], Selection(top_k=3), page_size=64)
+
+
+def test_the_forced_blocks_must_fit():
+    with pytest.raises(ArgumentError, match="top_k must be an integer of at least 3"):
+        Selection(top_k=2, first_blocks=2)
