@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 _SECONDS = 0.02  # A run this long hides the cost of starting it.
+# Each round of the loop waits about 30 us for the host, so short calls go many to a round.
+_ROUND_US, _MOST_CALLS = 3000, 64
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -41,6 +43,12 @@ def time_us(function: Callable[..., Any], shared: Any, inputs: Sequence[Any]) ->
 
     The calls rotate over `inputs`, which should touch different memory so that L2 stays cold.
     """
+    us = _time_rounds(function, shared, inputs)
+    copies = min(int(_ROUND_US / us), _MOST_CALLS) // len(inputs)
+    return _time_rounds(function, shared, [*inputs] * copies) if copies > 1 else us
+
+
+def _time_rounds(function: Callable[..., Any], shared: Any, inputs: Sequence[Any]) -> float:
     repeat, like = repeated(function), jax.eval_shape(function, shared, inputs[0])
     results = [jax.tree.map(jnp.zeros_like, like) for _ in inputs]
 
@@ -49,7 +57,9 @@ def time_us(function: Callable[..., Any], shared: Any, inputs: Sequence[Any]) ->
         return results
 
     seconds(lambda: run(1))
-    rounds = max(1, round(_SECONDS / seconds(lambda: run(1))))
+    rounds = 1
+    for _ in range(2):  # The first guess is low, since starting one round costs more than it does.
+        rounds = max(1, round(rounds * _SECONDS / seconds(functools.partial(run, rounds))))
     median = statistics.median(seconds(lambda: run(rounds)) for _ in range(5))
     return median / rounds / len(inputs) * 1e6
 

@@ -97,8 +97,10 @@ def test_offsets_past_two_to_the_31(rng, name, tokens):
     matrices = jax.tree.map(lambda a: jnp.pad(a, ((count - 1, 0), (0, 0), (0, 0))), last)
     x = jax.random.normal(jax.random.key(0), (tokens, hidden), jnp.bfloat16)
     ids, weights = jnp.full((tokens, 8), count - 1), jnp.full((tokens, 8), 0.125)
-    got = experts(x, ids, weights, *matrices, backend=name)[-1:]
-    want = reference.experts(x[-1:], [[0]], [[1.0]], *last, True)
+    got, tail = experts(x, ids, weights, *matrices, backend=name)[-64:], x[-64:]
+    first = jnp.zeros_like(ids[-64:])
+    assert arrays.error(got, experts(tail, first, weights[-64:], *last, backend=name)) < 1e-3
+    want = reference.experts(tail, first, weights[-64:], *last, True)
     assert arrays.error(got, want) < 2 * arrays.FORMATS["fp8-block", "fp8"]
 
 

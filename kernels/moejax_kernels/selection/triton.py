@@ -110,7 +110,7 @@ def keep_best(
 
 def pick_config(rows: float) -> tuple[Config, int]:
     """The tile for `rows` query rows a sequence, and how many programs a core should get."""
-    return (Config(16, 128, 4, 3), 4) if rows <= 16 else (Config(128, 128, 4, 2), 8)
+    return (Config(16, 128, 2, 2), 6) if rows <= 16 else (Config(128, 128, 4, 2), 8)
 
 
 @functools.partial(jax.jit, static_argnames="block_size")

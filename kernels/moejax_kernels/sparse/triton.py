@@ -132,10 +132,15 @@ def attend_blocks(
         source, first = tl.min(tl.where(sources > source, sources, NONE), 0), end
 
 
-def pick_config(programs: int) -> tuple[Config, int]:
-    """The decode kernel's tile for `programs` (token, KV head) pairs, and its splits."""
-    splits = triton.next_power_of_2(triton.cdiv(2 * backends.required_gpu().cores, programs))
-    return Config(16, 64, 4, 3), splits
+def pick_config(programs: int, fp8: bool) -> tuple[Config, int]:
+    """The decode kernel's tile for `programs` (token, KV head) pairs, and its splits.
+
+    One program a core saturates the memory, and may spare the merge. Widening FP8 takes more.
+    """
+    gpu = backends.required_gpu()
+    room = max(1, (4 if fp8 else 1) * gpu.cores // programs)
+    stages = 3 if fp8 or gpu.capability not in (90, 100) else 4
+    return Config(16, 64, 4, stages), 1 << room.bit_length() - 1
 
 
 def pick_prefill_config() -> Config:
@@ -179,7 +184,7 @@ def attend(
 
     if tokens >= BLOCK_FIRST_TOKENS * len(batch.lengths):
         return block_first.attend(by_block, q, cache, batch, blocks)
-    config, splits = pick_config(tokens * kv_heads)
+    config, splits = pick_config(tokens * kv_heads, cache.scales is not None)
     keys = math.gcd(config.keys, block_size)
     steps = triton.next_power_of_2(top_k * block_size // keys)
     splits = min(splits, steps, 32)
