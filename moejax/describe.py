@@ -5,7 +5,7 @@ import itertools
 
 from moejax import memory
 from moejax.memory import Limits, show_bytes
-from moejax_kernels.quantized import uses_fp8_activations
+from moejax_kernels.quantized import format_of, fp8_inputs
 from moejax_models import sizes
 from moejax_models.cache import PAGE_SIZE
 from moejax_models.choices import choices
@@ -26,8 +26,10 @@ class _Text(str):
 def describe(name: str, model: Decoder, limits: Limits) -> str:
     """The model may be shapes alone."""
     config, weights = model.config, size_in_bytes(model)
-    formats = sizes.matrix_formats(model)
-    fp8 = any(uses_fp8_activations(format, model.options.activations) for format in formats)
+    matrices = sizes.matrices(model)
+    formats = sorted(set(map(format_of, matrices)))
+    rounds = zip(matrices, fp8_inputs(matrices, model.options.activations), strict=True)
+    fp8 = " and ".join(sorted({format_of(matrix) for matrix, rounded in rounds if rounded}))
     total, active = sizes.parameters(model), sizes.active_parameters(model)
     rows = [
         ("Model", name),
@@ -41,7 +43,7 @@ def describe(name: str, model: Decoder, limits: Limits) -> str:
         ),
         ("Parameters", f"{_count(total)}, of which {_count(active)} are active for a token"),
         ("Weights", f"{show_bytes(weights)}, matrices in {' and '.join(formats)}"),
-        ("Activations", model.dtype + (", rounded to FP8 for the matrices" if fp8 else "")),
+        ("Activations", model.dtype + (f", rounded to FP8 for the {fp8} matrices" if fp8 else "")),
         (
             "Cache",
             f"{show_bytes(limits.cache_bytes)} for {limits.pages * PAGE_SIZE:,} tokens, "
@@ -68,7 +70,11 @@ def describe(name: str, model: Decoder, limits: Limits) -> str:
 
 def _layer(layer: LayerConfig) -> str:
     attention, mlp = layer.attention, layer.feed_forward
-    heads = f"{attention.heads} heads of {attention.head_dim} on {attention.kv_heads} KV heads"
+    latent = attention.latent
+    cached = f"a latent of {latent.rank}" if latent else f"{attention.kv_heads} KV heads"
+    heads = f"{attention.heads} heads of {attention.head_dim} on {cached}"
+    if attention.window:
+        heads += f", over a window of {attention.window:,}"
     if attention.indexer and not attention.dense:
         selection = attention.indexer.selection
         heads += f", over the top {selection.top_k} blocks of {selection.block_size}"
@@ -92,6 +98,6 @@ def _backends(model: Decoder, context: int) -> list[str]:
             first, *rest = run
             choice, span = picks[first][operation], f"{first}-{rest[-1]}" if rest else str(first)
             lines.append(
-                f"  {operation:<24} {span + ' tokens':<17} {choice.backend:<7} {choice.reason}"
+                f"  {operation:<32} {span + ' tokens':<17} {choice.backend:<7} {choice.reason}"
             )
     return lines

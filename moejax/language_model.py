@@ -1,17 +1,20 @@
 """A loaded model, and what can be asked of it."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from moejax import describe, prompts
+from moejax import describe, progress, prompts
 from moejax.engine.engine import Engine
 from moejax.engine.request import Request, Settings, as_tuple
 from moejax.memory import Limits
 from moejax.prompts import Prompt
 from moejax.text import TextStream
+from moejax_checkpoints.saved import writing
 from moejax_checkpoints.tokenizer import Tokenizer
 from moejax_kernels.errors import ArgumentError
 from moejax_models.decoder import Decoder
+from moejax_models.weights import size_in_bytes
 
 
 class LanguageModel:
@@ -106,6 +109,21 @@ class LanguageModel:
         """The list of token ids that `generate` would start from."""
         encoded, many = self._encode(prompt, room=None)
         return encoded if many else encoded[0]
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes an Orbax checkpoint for `moejax.load`, with quantized weights as they are.
+
+        Args:
+            folder: one that is new or empty.
+            overwrite: whether it may be a checkpoint that moejax saved. That one stays whole until
+                the new one is.
+        """
+        with progress.bar("Saving weights", size_in_bytes(self.model), "B") as bar:
+
+            def report(done: int) -> None:
+                bar.update(min(done, bar.total) - bar.n)
+
+            writing.save(folder, self.model, self.tokenizer, self._eos_token_ids, overwrite, report)
 
     def describe(self) -> str:
         """The model's sizes and limits, and the backend that runs each operation and why."""

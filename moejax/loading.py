@@ -1,25 +1,18 @@
 """Makes a `LanguageModel`, from a checkpoint or from a preset with random weights."""
 
-import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-import jax
-
-from moejax import memory, progress
+from moejax import memory
 from moejax.language_model import LanguageModel
-from moejax_checkpoints.checkpoint import Checkpoint
-from moejax_checkpoints.tokenizer import load_tokenizer
+from moejax.plan import Plan, precision_for
+from moejax_checkpoints.opening import open_checkpoint
 from moejax_kernels.errors import check_integer
-from moejax_kernels.quantized import Weight, uses_fp8_activations
 from moejax_models import presets
-from moejax_models.choices import choices
-from moejax_models.config import ModelConfig, with_top_blocks
-from moejax_models.decoder import Decoder, outline
+from moejax_models.config import with_top_blocks
 from moejax_models.seeded import random_weight
 from moejax_models.step import KernelOptions
-from moejax_models.weights import Precision, Source, WeightSpec, size_in_bytes
 
 
 def load(
@@ -27,6 +20,7 @@ def load(
     *,
     dtype: str = "bfloat16",
     quantize: str | None = None,
+    exclude: str | Iterable[str] = (),
     activations: str = "auto",
     kv_cache: str = "auto",
     top_blocks: int | str | None = None,
@@ -37,15 +31,18 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> LanguageModel:
-    """Loads a published checkpoint onto JAX's default device, one tensor at a time.
+    """Loads a published or saved checkpoint onto JAX's default device, a tensor at a time.
 
     Args:
         source: a Hugging Face Hub id or a folder.
         dtype: "bfloat16" or "float32", for activations and for weights that are not quantized.
-        quantize: "fp8-block" or "mxfp8" quantizes every linear and expert matrix while loading.
-            Routers, the embedding and the head are left. An MXFP8 checkpoint loads as it is.
+        quantize: "fp8-block", "fp8-tensor", "mxfp8", "mxfp4" or "nvfp4" quantizes every linear
+            and expert matrix while loading. Routers, the embedding and the head are left. A
+            quantized checkpoint loads as it is, and cannot take another format.
+        exclude: wildcard patterns of weights to keep in, or widen to, `dtype`: "attention",
+            "layers.0", "moe.*.down". docs/formats.md lists the names.
         activations: "fp8" rounds the inputs of quantized matrices to FP8, on every backend, and
-            "unquantized" does not. "auto" is "fp8" for quantized models.
+            "unquantized" does not. "auto" is "fp8" for the 8-bit matrices that declare it.
         kv_cache: "auto" keeps keys and values in `dtype`. "fp8" rounds them, with the checkpoint's
             scales if it has any.
         top_blocks: for ablating sparse attention: another number of blocks a query, or "all".
@@ -60,18 +57,22 @@ def load(
         trust_remote_code: whether a tokenizer may run the checkpoint's own Python code.
     """
     options = KernelOptions.parse(activations, kv_cache, backend)
-    checkpoint = Checkpoint(source, revision)
-    precision, config = (
-        checkpoint.precision(dtype, quantize),
+    checkpoint = open_checkpoint(source, revision)
+    precision = precision_for(checkpoint, dtype, quantize, exclude)
+    config, wanted = (
         with_top_blocks(checkpoint.config, top_blocks),
+        (max_context, max_batch, cache_bytes),
     )
-    plan = Plan.make(config, precision, options, max_context, max_batch, cache_bytes)
+    # By the config, before anything large is downloaded; and again by the tensors themselves.
+    plan = Plan.make(config, precision, checkpoint.expected, options, wanted)
     memory.check_fits(plan.outline, plan.limits.cache_bytes)
-    eos_token_ids = checkpoint.eos_token_ids()
-    tokenizer = load_tokenizer(checkpoint.files, trust_remote_code)
+    eos_token_ids, tokenizer = checkpoint.eos_token_ids(), checkpoint.tokenizer(trust_remote_code)
     if not eos_token_ids and tokenizer is not None and tokenizer.eos_token_id is not None:
         eos_token_ids = [tokenizer.eos_token_id]
-    model = plan.build("Loading weights", checkpoint.weights(plan.specs, precision))
+    found = checkpoint.locate(plan.specs)
+    plan = Plan.make(config, precision, lambda spec: found[spec.name].like, options, wanted)
+    memory.check_fits(plan.outline, plan.limits.cache_bytes)
+    model = plan.build("Loading weights", lambda s: precision.convert(s, found[s.name].read()))
     return LanguageModel(os.fspath(source), model, plan.limits, tokenizer, eos_token_ids)
 
 
@@ -83,6 +84,7 @@ def random(
     seed: int = 0,
     dtype: str = "bfloat16",
     quantize: str | None = None,
+    exclude: str | Iterable[str] = (),
     activations: str = "auto",
     kv_cache: str = "auto",
     top_blocks: int | str | None = None,
@@ -102,55 +104,13 @@ def random(
     The other arguments are `load`'s.
     """
     check_integer("seed", seed, 0, 2**32 - 1)
-    precision, options = (
-        Precision(dtype, quantize),
-        KernelOptions.parse(activations, kv_cache, backend),
-    )
+    precision = precision_for(None, dtype, quantize, exclude)
+    options = KernelOptions.parse(activations, kv_cache, backend)
     config = with_top_blocks(presets.preset(preset, layers, first_layer), top_blocks)
-    plan = Plan.make(config, precision, options, max_context, max_batch, cache_bytes)
+    wanted = max_context, max_batch, cache_bytes
+    plan = Plan.make(config, precision, lambda spec: None, options, wanted)
     memory.check_fits(plan.outline, plan.limits.cache_bytes)
     source = functools.partial(random_weight, precision=precision, seed=seed)
     return LanguageModel(
         f"{preset} (random weights)", plan.build("Drawing weights", source), plan.limits
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """A model as shapes alone, the weights it needs and its limits: all that precedes loading."""
-
-    outline: Decoder
-    specs: list[WeightSpec]
-    limits: memory.Limits
-
-    @classmethod
-    def make(
-        cls,
-        config: ModelConfig,
-        precision: Precision,
-        options: KernelOptions,
-        max_context: int | None,
-        max_batch: int | None,
-        cache_bytes: int | None,
-    ) -> "Plan":
-        if uses_fp8_activations(precision.quantize or precision.dtype, options.activations):
-            # The same, but for matrices that a checkpoint left unquantized.
-            options = dataclasses.replace(options, activations="auto")
-        model, specs = outline(config, precision, options)
-        limits = memory.plan_limits(model, max_context, max_batch, cache_bytes)
-        list(choices(model, 1, limits.max_context))  # Raises now if a named backend cannot run.
-        return cls(model, specs, limits)
-
-    def build(self, what: str, source: Source) -> Decoder:
-        """The model with its weights from `source`."""
-
-        def counted(spec: WeightSpec) -> Weight:
-            weight = jax.block_until_ready(source(spec))  # Or unconverted tensors would pile up.
-            bar.update(size_in_bytes(weight))
-            return weight
-
-        with (
-            memory.out_of_memory_named(),
-            progress.bar(what, size_in_bytes(self.outline), "B") as bar,
-        ):
-            return Decoder(self.outline.config, counted, self.outline.options)

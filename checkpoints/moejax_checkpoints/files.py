@@ -13,9 +13,10 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import tqdm
 
 from moejax_checkpoints.errors import CheckpointError, brief
+from moejax_checkpoints.settings import Settings
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG = "config.json", "params.json", "hf_quant_config.json"
+MANIFEST = "moejax.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Files:
 
     @classmethod
     def find(cls, source: str | os.PathLike[str], revision: str | None) -> "Files":
-        """Locates `source`, and fetches its config alone."""
+        """Locates `source`, and fetches its configs alone."""
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
             raise CheckpointError(f"the source must be a Hub id or a folder; got {source!r}")
         folder = Path(source).expanduser()
@@ -39,7 +40,9 @@ class Files:
             raise CheckpointError(f"{folder} is a file; give the checkpoint's folder")
         if not isinstance(source, str) or source[0] in "./~" or source.count("/") > 1:
             raise CheckpointError(f"there is no folder {folder}")
-        return cls(_download(source, revision, ["config.json"]), source)
+        return cls(
+            _download(source, revision, [CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, MANIFEST]), source
+        )
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Downloads the matching files, if the checkpoint is on the Hub."""
@@ -47,14 +50,28 @@ class Files:
             # The folder is named for its commit, so every file comes from the same one.
             _download(self.repository, self.folder.name, patterns)
 
-    def read_json(self, name: str) -> dict[str, Any]:
-        """The object in a JSON file, in any Unicode encoding."""
+    def read_text(self, name: str) -> str:
+        """A text file in any Unicode encoding, with newlines as Python has them."""
         path = self.folder / name
         try:
-            content = json.loads(path.read_bytes())
+            content = path.read_bytes()
+            if content.startswith(b"version https://git-lfs"):
+                raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+            return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
         except FileNotFoundError:
             raise CheckpointError(f"{self.repository or self.folder} has no {name}") from None
-        except (OSError, ValueError, RecursionError) as error:
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"cannot read {path}: {brief(error)}") from error
+
+    def settings(self, name: str) -> Settings:
+        return Settings(self.read_json(name), f"{name}: ")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file."""
+        path = self.folder / name
+        try:
+            content = json.loads(self.read_text(name))
+        except (ValueError, RecursionError) as error:
             raise CheckpointError(f"cannot read {path}: {brief(error)}") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{path} does not hold a JSON object")
@@ -63,25 +80,26 @@ class Files:
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
-    def shards(self) -> list[Path]:
+    def shards(self, stem: str) -> list[Path]:
         """The safetensors files, downloaded if need be."""
-        self.fetch([_WEIGHTS, _INDEX])
-        if self.has(_WEIGHTS):
-            return [self.folder / _WEIGHTS]
-        if not self.has(_INDEX):
+        single, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+        self.fetch([single, index])
+        if self.has(single):
+            return [self.folder / single]
+        if not self.has(index):
             raise CheckpointError(
-                f"{self.repository or self.folder} has neither {_WEIGHTS} nor {_INDEX}; "
+                f"{self.repository or self.folder} has neither {single} nor {index}; "
                 "weights in pickle files (.bin, .pt) are never read"
             )
-        table = self.read_json(_INDEX).get("weight_map")
+        table = self.read_json(index).get("weight_map")
         if not isinstance(table, dict) or not all(isinstance(v, str) for v in table.values()):
-            raise CheckpointError(f"{self.folder / _INDEX} has no weight_map of file names")
+            raise CheckpointError(f"{self.folder / index} has no weight_map of file names")
         names = sorted(set(table.values()))
         for name in names:
             if any(
                 p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))
             ):
-                raise CheckpointError(f"{_INDEX} points outside the checkpoint's folder: {name!r}")
+                raise CheckpointError(f"{index} points outside the checkpoint's folder: {name!r}")
         self.fetch([glob.escape(name) for name in names])
         for name in names:
             if not self.has(name):

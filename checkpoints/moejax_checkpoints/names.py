@@ -11,39 +11,77 @@ import numpy as np
 
 from moejax_checkpoints.errors import CheckpointError
 from moejax_checkpoints.tensors import Tensor
-from moejax_kernels.quantized import BLOCKS, FP8
-from moejax_models.weights import WeightSpec
 
-_FLOATS = (jnp.bfloat16, np.float16, np.float32)
+FLOATS = (jnp.bfloat16, np.float16, np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """A weight's tensor, in whose name `{layer}` stands for the layer's number.
+    """A weight's tensor.
 
-    With `{expert}` in the name, each expert has a tensor of its own. With `parts`, that many
-    matrices are joined along their outputs, and this weight is number `part` of them.
+    Attributes:
+        name: in it, `{layer}` stands for the layer's number. With `{expert}`, each expert has a
+            tensor of its own; without, the experts are stacked.
+        part, parts: so many matrices are joined along their outputs, and this is number `part`.
+        interleaved: whether those take turns row by row, in place of following one another.
+        transposed: whether the unquantized tensor is [..., inputs, outputs].
     """
 
     name: str
     part: int = 0
     parts: int = 1
+    interleaved: bool = False
+    transposed: bool = False
+
+    @property
+    def module(self) -> str:
+        """The name that a quantization config knows it by; for experts, the first one's."""
+        return self.name.removesuffix(".weight").replace("{expert}", "0")
+
+    def beside(self, suffix: str) -> "Stored":
+        """Another tensor of the same module, such as its scales."""
+        name = self.name.removesuffix(".weight") + suffix
+        return dataclasses.replace(self, name=name, transposed=False)
 
 
 NameTable = Mapping[str, Stored]  # By the model's weight name, with `{layer}` for the number.
 
 
+def stored_at(table: NameTable, name: str, prefix: str = "") -> Stored:
+    """Where the weight `name` is, with only `{expert}` left open."""
+    number = re.match(r"layers\.(\d+)\.", name)
+    stored = table[re.sub(r"^layers\.\d+", "layers.{layer}", name)]
+    tensor = stored.name.replace("{layer}", number[1] if number else "")
+    return dataclasses.replace(stored, name=prefix + tensor)
+
+
 @dataclasses.dataclass(frozen=True)
 class Located:
-    """An array's runs of equal length, in order: (tensor, first element) for each."""
+    """An array, as (tensor, first element) for each expert's piece of it, or for the only piece."""
 
     shape: tuple[int, ...]
-    runs: Sequence[tuple[Tensor, int]]
+    pieces: Sequence[tuple[Tensor, int]]
+    stored: Stored
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.pieces[0][0].dtype
 
     def read(self) -> np.ndarray:
-        out = np.empty(self.shape, self.runs[0][0].dtype)
-        for row, (tensor, first) in zip(out.reshape(len(self.runs), -1), self.runs, strict=True):
-            tensor.read_into(row, first)
+        out, at = np.empty(self.shape, self.dtype), self.stored
+        for piece, (tensor, first) in zip(
+            out.reshape(len(self.pieces), -1), self.pieces, strict=True
+        ):
+            if not (at.interleaved or at.transposed):
+                tensor.read_into(piece, first + at.part * piece.size)
+                continue
+            whole, rows = np.empty(piece.size * at.parts, self.dtype), self.shape[1] * at.parts
+            tensor.read_into(whole, first)
+            whole = whole.reshape(-1, rows).T if at.transposed else whole.reshape(rows, -1)
+            mine = (
+                whole[at.part :: at.parts] if at.interleaved else np.split(whole, at.parts)[at.part]
+            )
+            piece.reshape(mine.shape)[:] = mine
         return out
 
 
@@ -55,47 +93,45 @@ class Finder:
         self._unused = dict.fromkeys(tensors)
 
     def stored(self, name: str) -> Stored:
-        """Where the weight `name` is, with only `{expert}` left open."""
-        number = re.match(r"layers\.(\d+)\.", name)
-        stored = self._table[re.sub(r"^layers\.\d+", "layers.{layer}", name)]
-        tensor = stored.name.replace("{layer}", number[1] if number else "")
-        return dataclasses.replace(stored, name=self._prefix + tensor)
+        return stored_at(self._table, name, self._prefix)
 
-    def dtype(self, stored: Stored) -> np.dtype[Any] | None:
-        """The dtype of a weight's first tensor, or None if the checkpoint lacks it."""
-        tensor = self._tensors.get(stored.name.format(expert=0))
-        return tensor.dtype if tensor else None
+    def peek(self, stored: Stored) -> Tensor | None:
+        """A weight's first tensor, if the checkpoint has it."""
+        return self._tensors.get(stored.name.format(expert=0))
 
-    def weight(self, spec: WeightSpec, format: str | None) -> list[Located]:
-        """A weight's values, and its scales if it is stored in the checkpoint's `format`."""
-        stored = self.stored(spec.name)
-        if not (format and spec.role == "matrix" and self.dtype(stored) == FP8):
-            return [self.take(stored, spec.shape)]
-        scales = dataclasses.replace(stored, name=stored.name + "_scale_inv")
-        grid = (*spec.shape[:-1], -(-spec.shape[-1] // BLOCKS[format][1]))
-        return [self.take(stored, spec.shape, (FP8,)), self.take(scales, grid, (np.uint8,))]
-
-    def scalar(self, name: str) -> Located | None:
-        """The one number in a tensor, if the checkpoint has that tensor."""
-        if name not in self._tensors:
-            return None
-        return self.take(Stored(name), (1,) if self._tensors[name].shape else ())
+    def ignore(self, stored: Stored, experts: int) -> None:
+        """Keeps a weight's tensors, if it has any, from counting as left over."""
+        for expert in range(experts):
+            self._unused.pop(stored.name.format(expert=expert), None)
 
     def take(
-        self, stored: Stored, shape: tuple[int, ...], dtypes: Sequence[Any] = _FLOATS
+        self,
+        stored: Stored,
+        shape: tuple[int, ...],
+        dtypes: Sequence[Any] = FLOATS,
+        *,
+        squeeze: bool = False,
     ) -> Located:
-        """An array of `shape`. Raises if a tensor of it is missing, misshapen or mistyped."""
-        each_expert = "{expert}" in stored.name
-        wanted = shape[1:] if each_expert else shape
-        matrices, size = math.prod(wanted[:-2]), math.prod(wanted[-2:])
-        if stored.parts > 1:
-            wanted = (*wanted[:-2], wanted[-2] * stored.parts, wanted[-1])
-        runs: list[tuple[Tensor, int]] = []
-        for expert in range(shape[0] if each_expert else 1):
-            tensor = self._checked(stored.name.format(expert=expert), wanted, dtypes)
-            dtypes = [tensor.dtype]  # The experts are read into one array.
-            runs += [(tensor, (i * stored.parts + stored.part) * size) for i in range(matrices)]
-        return Located(shape, runs)
+        """An array of `shape`. Raises if a tensor of it is missing, misshapen or mistyped.
+
+        With `squeeze`, a tensor may have more or fewer axes of length 1. Only stacked experts can
+        be joined or transposed, so their outputs are axis 1.
+        """
+        if "{expert}" in stored.name:
+            pieces = []
+            for expert in range(shape[0]):
+                tensor = self._checked(
+                    stored.name.format(expert=expert), shape[1:], dtypes, squeeze
+                )
+                dtypes = [tensor.dtype]  # The experts are read into one array.
+                pieces.append((tensor, 0))
+            return Located(shape, pieces, stored)
+        if stored.parts == 1 and not stored.transposed:
+            return Located(shape, [(self._checked(stored.name, shape, dtypes, squeeze), 0)], stored)
+        each = (shape[1] * stored.parts, *shape[2:])
+        wanted = (shape[0], *(each[::-1] if stored.transposed else each))
+        tensor = self._checked(stored.name, wanted, dtypes, squeeze)
+        return Located(shape, [(tensor, i * math.prod(each)) for i in range(shape[0])], stored)
 
     def check_all_used(self) -> None:
         if self._unused:
@@ -103,11 +139,16 @@ class Finder:
             more = f" and {len(others)} more" if others else ""
             raise CheckpointError(f"the config has no place for tensor {first!r}{more}")
 
-    def _checked(self, name: str, shape: tuple[int, ...], dtypes: Sequence[Any]) -> Tensor:
+    def _checked(
+        self, name: str, shape: tuple[int, ...], dtypes: Sequence[Any], squeeze: bool
+    ) -> Tensor:
         if name not in self._tensors:
             raise CheckpointError(f"tensor {name} is missing from the checkpoint")
         tensor = self._tensors[name]
-        if tensor.shape != shape:
+        fits = tensor.shape == shape
+        if squeeze and len(tensor.shape) != len(shape):
+            fits = [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]
+        if not fits:
             raise CheckpointError(
                 f"tensor {name} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
             )

@@ -1,12 +1,14 @@
 """Checked access to the values in a checkpoint's config."""
 
+import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from moejax_checkpoints.errors import CheckpointError
+from moejax_kernels.errors import ArgumentError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +25,9 @@ class Settings:
         kind = "a positive integer" if least else "0 or a positive integer"
         return self._get(key, default, kind, lambda v: type(v) is int and v >= least)
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def number(self, key: str, default: float | None = None, zero: bool = False) -> float:
         def valid(value: Any) -> bool:
-            return type(value) in (int, float) and 0 < value < math.inf
+            return type(value) in (int, float) and (0 < value < math.inf or (zero and value == 0))
 
         return float(self._get(key, default, "a positive number", valid))
 
@@ -41,6 +43,25 @@ class Settings:
         value = self._get(key, [], "a list of integers", valid)
         return value if isinstance(value, list) else [value]
 
+    def text_value(self, key: str, default: str | None = None) -> str:
+        return self._get(key, default, "a string", lambda v: type(v) is str)
+
+    def strings(self, key: str) -> list[str]:
+        def valid(value: Any) -> bool:
+            return type(value) is list and all(type(v) is str for v in value)
+
+        return self._get(key, [], "a list of strings", valid)
+
+    def block(self, key: str) -> tuple[int, int]:
+        sizes = self.integers(key)
+        if len(sizes) != 2 or min(sizes) < 1:
+            raise self.error(key, "but must be two positive integers")
+        return sizes[0], sizes[1]
+
+    def text(self) -> "Settings":
+        """The text model's settings, which a model with a vision tower keeps in a section."""
+        return self.section("text_config") if self.has("text_config") else self
+
     def section(self, key: str) -> "Settings":
         values = self._get(key, {}, "an object", lambda v: type(v) is dict)
         return Settings(values, f"{self.prefix}{key}.")
@@ -54,6 +75,14 @@ class Settings:
         value = json.dumps(self.values.get(key))
         value = value if len(value) <= 120 else value[:117] + "..."
         return CheckpointError(f"{self.prefix}{key} is {value}, {complaint}")
+
+    @contextlib.contextmanager
+    def blaming(self, key: str) -> Iterator[None]:
+        """Reports a bad argument that is found inside as a fault of `key`."""
+        try:
+            yield
+        except ArgumentError as error:
+            raise self.error(key, f"and {error}") from error
 
     def _get(self, key: str, default: Any, kind: str, valid: Callable[[Any], bool]) -> Any:
         if not self.has(key):

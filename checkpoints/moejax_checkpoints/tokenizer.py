@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from moejax_checkpoints import vocabularies
 from moejax_checkpoints.errors import CheckpointError, brief
 from moejax_checkpoints.files import Files
 
 Tokenizer = Any  # One of transformers' tokenizers.
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "tekken.json")
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _OTHERS = (
     "config.json",
@@ -26,16 +27,24 @@ _OTHERS = (
 )
 
 
-def load_tokenizer(files: Files, trust_remote_code: bool) -> Tokenizer | None:
-    """The tokenizer, or None if the checkpoint has no vocabulary file."""
+def load_tokenizer(files: Files, trust_remote_code: bool, kimi: bool = False) -> Tokenizer | None:
+    """The tokenizer, or None if the checkpoint has no vocabulary file.
+
+    `kimi` says that a tiktoken.model splits text as Kimi's does, which the file does not record.
+    """
     patterns = [*_VOCABULARIES, *_OTHERS, *(["*.py"] if trust_remote_code else [])]
     files.fetch(patterns)
     if not any(map(files.has, _VOCABULARIES)):
         return None
     logging.getLogger("transformers").addFilter(_not_about_pytorch)
-    from transformers import AutoTokenizer  # Here, since importing it takes seconds.
+    # Here, since importing it takes seconds.
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
+        if files.has("tekken.json"):
+            return PreTrainedTokenizerFast(**vocabularies.tekken(files))
+        if kimi and files.has("tiktoken.model") and not trust_remote_code:
+            return PreTrainedTokenizerFast(**vocabularies.kimi(files))
         with _without_byte_order_marks(files.folder, patterns) as folder:
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # The tokenizers library raises bare Exceptions.

@@ -2,9 +2,11 @@
 
 from moejax_kernels.attention import paged_attention
 from moejax_kernels.dense import linear
+from moejax_kernels.latent import latent_attention
 from moejax_kernels.moe import experts
 from moejax_kernels.paging import KVCache, RaggedBatch, write_pages
-from moejax_kernels.quantized import QuantizedArray, dequantize, quantize
+from moejax_kernels.quantized import QuantizedArray, dequantize
+from moejax_kernels.rounding import quantize
 from moejax_kernels.routing import Routing, route
 from moejax_kernels.selection import Selection, block_scores, select_blocks, top_blocks
 from moejax_kernels.sparse import sparse_attention
@@ -20,6 +22,7 @@ __all__ = [
     "block_scores",
     "dequantize",
     "experts",
+    "latent_attention",
     "linear",
     "paged_attention",
     "quantize",

@@ -1,25 +1,38 @@
-"""The quantized array, and the arithmetic that fills and reads it."""
+"""The quantized array: its formats, and the numbers that it stands for."""
 
 import dataclasses
-import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from moejax_kernels.errors import ArgumentError, check_choice
+from moejax_kernels.minifloats import FP8, from_exponent, from_fp4, from_int4
 
-FP8 = jnp.float8_e4m3fn
-FP8_MAX = 448.0
-AMAX_FLOOR = 1e-10  # Keeps the scale of an all-zero block positive.
 GROUP = 128  # Input channels that share a block-FP8 scale, in weights and in activations.
-
-BLOCKS = {
-    "fp8-block": (GROUP, GROUP),
-    "mxfp8": (1, 32),
-}  # Format: the (outputs, inputs) that share a scale.
-FORMATS = tuple(BLOCKS)
 ACTIVATIONS = ("auto", "fp8", "unquantized")
+
+Block = tuple[int, int]  # The (outputs, inputs) that share a scale; 0 stands for all of them.
+
+
+class Format(NamedTuple):
+    """The bits of a value, the usual block, and the dtypes that the scales may have."""
+
+    bits: int
+    block: Block
+    scales: tuple[str, ...]
+
+
+FORMATS = {
+    "fp8-block": Format(8, (GROUP, GROUP), ("float32",)),
+    "fp8-tensor": Format(8, (0, 0), ("float32",)),
+    "fp8-channel": Format(8, (1, 0), ("float32",)),
+    "mxfp8": Format(8, (1, 32), ("uint8",)),
+    "mxfp4": Format(4, (1, 32), ("uint8",)),
+    "nvfp4": Format(4, (1, 16), ("float8_e4m3fn",)),
+    "int4": Format(4, (1, 32), ("bfloat16", "float32")),
+}
 
 
 @jax.tree_util.register_dataclass
@@ -28,19 +41,33 @@ class QuantizedArray:
     """Matrices `W[..., n, k] = values[..., n, k] * scales[..., n // rows, k // columns]`.
 
     Attributes:
-        values: E4M3 [..., N, K], for N outputs and K inputs.
-        scales: [..., ceil(N / rows), ceil(K / columns)]. The last blocks may be partial.
-        format: "fp8-block" has blocks of 128 x 128 and float32 scales. "mxfp8" has blocks of
-            1 x 32 and uint8 scales, in which byte e stands for `2 ** (e - 127)`.
+        values: for N outputs and K inputs, E4M3 [..., N, K]; or in a 4-bit format uint8
+            [..., N, K / 2], with the even input in the low nibble.
+        scales: [..., ceil(N / rows), ceil(K / columns)]. The last blocks may be partial. A uint8
+            scale e stands for `2 ** (e - 127)`.
+        format: one of those in docs/formats.md.
+        block: (rows, columns), where it is not the format's usual one.
+        global_scale: float32 [..., 1, 1], which multiplies each matrix. For "nvfp4" alone.
+        input_scale: float32 [..., 1, 1], the fixed scale of each matrix's FP8 activations. Without
+            it, they are scaled by their maxima.
+        power_of_two: whether those maxima give scales that are rounded up to powers of two.
+        weight_only: whether `activations="auto"` leaves the activations of an 8-bit format alone.
     """
 
     values: jax.Array
     scales: jax.Array
     format: str = dataclasses.field(default="fp8-block", metadata={"static": True})
+    block: Block | None = dataclasses.field(default=None, metadata={"static": True})
+    global_scale: jax.Array | None = None
+    input_scale: jax.Array | None = None
+    power_of_two: bool = dataclasses.field(default=False, metadata={"static": True})
+    weight_only: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+        """[..., N, K]."""
+        *lead, width = self.values.shape
+        return (*lead, width * 8 // FORMATS[self.format].bits)
 
 
 Weight = jax.Array | QuantizedArray
@@ -51,97 +78,107 @@ def format_of(weight: Weight) -> str:
     return weight.format if isinstance(weight, QuantizedArray) else weight.dtype.name
 
 
+def block_of(weight: QuantizedArray) -> Block:
+    return weight.block or FORMATS[weight.format].block
+
+
+def outline(shape: tuple[int, ...], format: str, block: Block | None = None) -> QuantizedArray:
+    """The shapes and dtypes of matrices [..., N, K] in `format`."""
+    bits, usual, dtypes = FORMATS[format]
+    like: Any = jax.ShapeDtypeStruct
+    return QuantizedArray(
+        like((*shape[:-1], shape[-1] * bits // 8), FP8 if bits == 8 else jnp.uint8),
+        like(_grid(shape, block or usual), dtypes[0]),
+        format,
+        None if block == usual else block,
+        like((*shape[:-2], 1, 1), jnp.float32) if format == "nvfp4" else None,
+    )
+
+
+def check_quantized(name: str, weight: QuantizedArray) -> None:
+    """Raises unless the arrays of `weight` fit its format and one another."""
+    check_choice("format", weight.format, tuple(FORMATS))
+    if weight.values.ndim < 2:
+        raise ArgumentError(f"{name} needs values [..., N, K]; got shape {weight.values.shape}")
+    want, dtypes = outline(weight.shape, weight.format, weight.block), FORMATS[weight.format].scales
+    values, scales = weight.values, weight.scales
+    fits = values.dtype == want.values.dtype and scales.shape == want.scales.shape
+    if not fits or scales.dtype.name not in dtypes:
+        raise ArgumentError(
+            f"{name} needs {want.values.dtype} values and {dtypes[0]} scales of shape "
+            f"{want.scales.shape}; got {values.dtype} and {scales.dtype} of shape {scales.shape}"
+        )
+    if (weight.global_scale is None) != (want.global_scale is None):
+        raise ArgumentError(f"{name} has a global_scale if it is nvfp4, and only then")
+    each = (*weight.shape[:-2], 1, 1)
+    for scale in (weight.global_scale, weight.input_scale):
+        if scale is not None and (scale.shape, scale.dtype) != (each, jnp.float32):
+            raise ArgumentError(
+                f"{name}'s global_scale and input_scale must be float32 {each}; "
+                f"got {scale.dtype} {scale.shape}"
+            )
+
+
 def check_weight(name: str, weight: Weight, dtype: jnp.dtype) -> None:
     """Raises unless `weight` is well formed and can multiply activations of `dtype`."""
     if dtype not in (jnp.bfloat16, jnp.float32):
         raise ArgumentError(f"activations must be bfloat16 or float32; got {dtype}")
-    if not isinstance(weight, QuantizedArray):
-        if weight.dtype != dtype:
-            raise ArgumentError(f"{name} is {weight.dtype}, but the activations are {dtype}")
-        return
-    check_choice("format", weight.format, FORMATS)
-    grid = _grid(weight.shape, BLOCKS[weight.format])
-    kind = "uint8" if weight.format == "mxfp8" else "float32"
-    if (weight.values.dtype, weight.scales.dtype.name, weight.scales.shape) != (FP8, kind, grid):
+    if isinstance(weight, QuantizedArray):
+        check_quantized(name, weight)
+    elif weight.dtype != dtype:
+        raise ArgumentError(f"{name} is {weight.dtype}, but the activations are {dtype}")
+
+
+def fp8_inputs(weights: Sequence[Weight], activations: str) -> tuple[bool, ...]:
+    """For each weight, whether a product with it rounds its input to FP8 first."""
+    check_choice("activations", activations, ACTIVATIONS)
+    if activations == "fp8" and not any(isinstance(w, QuantizedArray) for w in weights):
         raise ArgumentError(
-            f"{name} needs float8_e4m3fn values and {kind} scales of shape {grid}; got "
-            f"{weight.values.dtype} and {weight.scales.dtype} of shape {weight.scales.shape}"
+            f"activations='fp8' needs quantized weights, and these are {format_of(weights[0])}"
         )
 
+    def rounds(weight: QuantizedArray) -> bool:
+        declared = FORMATS[weight.format].bits == 8 and not weight.weight_only
+        return declared if activations == "auto" else activations == "fp8"
 
-def uses_fp8_activations(format: str, activations: str) -> bool:
-    """Whether a product with weights in `format` rounds its input to FP8 first."""
-    check_choice("activations", activations, ACTIVATIONS)
-    if activations == "fp8" and format not in FORMATS:
-        raise ArgumentError(f"activations='fp8' needs 8-bit weights, and these are {format}")
-    return format in FORMATS and activations != "unquantized"
+    return tuple(isinstance(weight, QuantizedArray) and rounds(weight) for weight in weights)
 
 
-@functools.partial(jax.jit, static_argnames="format")
-def quantize(weight: jax.Array, format: str = "fp8-block") -> QuantizedArray:
-    """Rounds `weight` [..., N, K] to `format`, with each block's scale set by its maximum."""
-    check_choice("format", format, FORMATS)
-    if weight.ndim < 2:
-        raise ArgumentError(f"quantize takes matrices [..., N, K]; got shape {weight.shape}")
-    return QuantizedArray(*_quantize(weight, BLOCKS[format], format), format)
-
-
+@jax.jit
 def dequantize(weight: QuantizedArray) -> jax.Array:
     """The float32 matrices [..., N, K] that `weight` stands for."""
-    return _dequantize(weight.values, weight.scales, BLOCKS[weight.format])
+    check_quantized("the weight", weight)
+    if FORMATS[weight.format].bits == 8:
+        values = weight.values.astype(jnp.float32)
+    else:
+        values = (from_int4 if weight.format == "int4" else from_fp4)(weight.values)
+    scales = weight.scales
+    scales = from_exponent(scales) if scales.dtype == jnp.uint8 else scales.astype(jnp.float32)
+    if weight.global_scale is not None:
+        scales *= weight.global_scale
+    return from_blocks(
+        to_blocks(values, block_of(weight)) * scales[..., None, :, None], values.shape
+    )
 
 
-def round_activations(x: jax.Array, format: str = "fp8-block") -> jax.Array:
-    """The float32 values that `x` [M, K] takes in FP8: each row in blocks as wide as `format`'s."""
-    block = (1, BLOCKS[format][1])
-    return _dequantize(*_quantize(x, block, format), block)
-
-
-def to_fp8(x: jax.Array) -> jax.Array:
-    """Rounds to E4M3, saturating: a bare cast gives NaN above 464."""
-    # Without the barrier, XLA on the GPU deletes this cast when a widening one follows.
-    return lax.optimization_barrier(jnp.clip(x, -FP8_MAX, FP8_MAX).astype(FP8))
-
-
-def _grid(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
-    return (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
-
-
-def _to_blocks(x: jax.Array, block: tuple[int, int]) -> jax.Array:
+def to_blocks(x: jax.Array, block: Block) -> jax.Array:
     """[..., N, K] -> [..., N / rows, rows, K / columns, columns], padded with zeros."""
-    *lead, down, across = _grid(x.shape, block)
-    padding = [(0, 0)] * len(lead) + [(0, -x.shape[-2] % block[0]), (0, -x.shape[-1] % block[1])]
-    return jnp.pad(x, padding).reshape(*lead, down, block[0], across, block[1])
+    (*lead, down, across), (rows, columns) = _grid(x.shape, block), _clipped(x.shape, block)
+    padding = [(0, 0)] * len(lead) + [(0, -x.shape[-2] % rows), (0, -x.shape[-1] % columns)]
+    return jnp.pad(x, padding).reshape(*lead, down, rows, across, columns)
 
 
-def _from_blocks(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def from_blocks(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Undoes `to_blocks` for an array of `shape`."""
     *lead, down, rows, across, columns = blocks.shape
     return blocks.reshape(*lead, down * rows, across * columns)[..., : shape[-2], : shape[-1]]
 
 
-def _quantize(x: jax.Array, block: tuple[int, int], format: str) -> tuple[jax.Array, jax.Array]:
-    blocks = _to_blocks(x.astype(jnp.float32), block)
-    amax = jnp.abs(blocks).max((-3, -1))
-    if format == "mxfp8":
-        # ceil(log2(amax / 448)), exactly, from the bits: 448 is 1.75 * 2 ** 8. The least is
-        # 2 ** -126, since devices flush smaller numbers to zero.
-        exponent = ((amax.view(jnp.int32) + 0x1FFFFF) >> 23) - 8
-        scales = jnp.clip(exponent, 1, 254).astype(jnp.uint8)
-        # Multiplied by the inverse, which is exact where a GPU's division is not.
-        scaled = blocks * _numbers(254 - scales)[..., :, None, :, None]
-    else:
-        scales = jnp.maximum(amax, AMAX_FLOOR) * (1 / FP8_MAX)
-        scaled = blocks / scales[..., :, None, :, None]
-    return to_fp8(_from_blocks(scaled, x.shape)), scales
+def _clipped(shape: tuple[int, ...], block: Block) -> Block:
+    n, k = shape[-2:]
+    return min(block[0] or n, n), min(block[1] or k, k)
 
 
-def _dequantize(values: jax.Array, scales: jax.Array, block: tuple[int, int]) -> jax.Array:
-    blocks = _to_blocks(values.astype(jnp.float32), block)
-    return _from_blocks(blocks * _numbers(scales)[..., :, None, :, None], values.shape)
-
-
-def _numbers(scales: jax.Array) -> jax.Array:
-    """Scales in float32. As an exponent, byte 255 stands for NaN."""
-    if scales.dtype != jnp.uint8:
-        return scales
-    return jnp.where(scales == 255, jnp.nan, (scales.astype(jnp.int32) << 23).view(jnp.float32))
+def _grid(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    rows, columns = _clipped(shape, block)
+    return (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))

@@ -1,36 +1,34 @@
-"""The attention module, dense or block-sparse."""
-
-import dataclasses
+"""Grouped-query attention: dense, windowed or block-sparse."""
 
 import jax
 from flax import nnx
 
 from moejax_kernels import paged_attention, sparse_attention
-from moejax_models.cache import LayerCache
+from moejax_models.cache import LayerCache, store
 from moejax_models.config import AttentionConfig, ModelConfig
 from moejax_models.indexer import Indexer
-from moejax_models.layers import Linear, RMSNorm, rotate
+from moejax_models.layers import Linear, RMSNorm
+from moejax_models.rope import rotate, scale_queries
 from moejax_models.step import Step
 from moejax_models.weights import Scope
 
 
 class Attention(nnx.Module):
-    def __init__(
-        self, scope: Scope, config: AttentionConfig, model: ModelConfig, fp8_cache: bool
-    ) -> None:
+    def __init__(self, scope: Scope, config: AttentionConfig, model: ModelConfig) -> None:
         self.config = config
         hidden, width = model.hidden_size, config.head_dim
-        self.q = Linear(scope / "q", hidden, config.heads * width)
-        self.k = Linear(scope / "k", hidden, config.kv_heads * width)
-        self.v = Linear(scope / "v", hidden, config.kv_heads * width)
-        self.o = Linear(scope / "o", config.heads * width, hidden)
+        self.q = Linear(scope / "q", hidden, config.heads * width, config.bias)
+        self.k = Linear(scope / "k", hidden, config.kv_heads * width, config.bias)
+        self.v = Linear(scope / "v", hidden, config.kv_heads * width, config.bias)
+        self.o = Linear(scope / "o", config.heads * width, hidden, config.bias)
         if config.qk_norm:
             self.q_norm = RMSNorm(scope / "q_norm", width, model)
             self.k_norm = RMSNorm(scope / "k_norm", width, model)
         if config.indexer:
             self.indexer = Indexer(scope / "indexer", config, model)
-        if fp8_cache:
-            self.cache_scales = (scope / "cache_scales").param("cache scales", 2)
+        if config.sinks:
+            self.sinks = (scope / "sinks").param("sinks", config.heads)
+        self.cache_scales = (scope / "cache_scales").param("cache scales", 2)
 
     def __call__(self, x: jax.Array, cache: LayerCache, step: Step) -> tuple[jax.Array, LayerCache]:
         """x [T, hidden] -> [T, hidden], and the cache with these tokens in it."""
@@ -41,13 +39,20 @@ class Attention(nnx.Module):
         )
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (rotate(a, step, config) for a in (q, k))
-        kv, index_keys = cache
-        if kv.scales is not None:
-            kv = dataclasses.replace(kv, scales=self.cache_scales.get_value())
-        kv, options = kv.write(k, v, step.batch), step.options
+        q, k = (rotate(a, step.positions, config) for a in (q, k))
+        q = scale_queries(q, step.positions, config)
+        kv = store(cache.kv, k, v, self.cache_scales.get_value(), step.batch)
+        index_keys, options = cache.index_keys, step.options
         if index_keys is None:
-            out = paged_attention(q, kv, step.batch, scale=config.scale, backend=options.attention)
+            out = paged_attention(
+                q,
+                kv,
+                step.batch,
+                scale=config.scale,
+                window=config.window,
+                sinks=self.sinks.get_value() if config.sinks else None,
+                backend=options.attention,
+            )
         else:
             blocks, index_keys = self.indexer(x, index_keys, step)
             out = sparse_attention(

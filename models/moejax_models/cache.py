@@ -1,19 +1,24 @@
 """What each layer keeps of past tokens. Index keys lie on the same pages as keys and values."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from moejax_kernels import KVCache
+from moejax_kernels import KVCache, RaggedBatch
+from moejax_kernels.minifloats import FP8
 from moejax_kernels.paging import empty_pages
-from moejax_kernels.quantized import FP8
 from moejax_models.config import AttentionConfig
 
 PAGE_SIZE = 128  # Tokens a page. The GPU's sparse kernels need it to be the block size.
 
 
 class LayerCache(NamedTuple):
-    """Keys and values, and in a sparse layer the index keys [pages, 1, page size, D]."""
+    """Keys and values, and in a sparse layer the index keys [pages, 1, page size, D].
+
+    In a latent layer the keys are the shared rotated ones, and the values are the latents.
+    """
 
     kv: KVCache
     index_keys: jax.Array | None
@@ -24,7 +29,21 @@ Cache = tuple[LayerCache, ...]
 
 def empty_layer(config: AttentionConfig, pages: int, dtype: str, fp8: bool) -> LayerCache:
     """One layer's cache. Index keys stay in `dtype`, so that FP8 does not blur the selection."""
-    kv = KVCache.zeros((pages, config.kv_heads, PAGE_SIZE, config.head_dim), FP8 if fp8 else dtype)
+    widths = (config.rotary_dim, config.latent.rank) if config.latent else (config.head_dim,) * 2
+    keys, values = (
+        empty_pages((pages, config.kv_heads, PAGE_SIZE, width or 0), FP8 if fp8 else dtype)
+        for width in widths
+    )
+    kv = KVCache(keys, values, jnp.ones(2, jnp.float32) if fp8 else None)
     if config.indexer is None or config.dense:
         return LayerCache(kv, None)
     return LayerCache(kv, empty_pages((pages, 1, PAGE_SIZE, config.indexer.head_dim), dtype))
+
+
+def store(
+    kv: KVCache, keys: jax.Array, values: jax.Array, scales: jax.Array, batch: RaggedBatch
+) -> KVCache:
+    """Writes new keys and values [T, KV heads, D]; to an FP8 cache, with the layer's scales [2]."""
+    if kv.scales is not None:
+        kv = dataclasses.replace(kv, scales=scales)
+    return kv.write(keys, values, batch)

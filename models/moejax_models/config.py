@@ -1,6 +1,11 @@
-"""What a model is: one frozen config that lists each layer's attention and feed-forward."""
+"""What a model is: one frozen config that lists each layer's attention and feed-forward.
+
+Saved checkpoints hold these classes field by field. A new field needs a default that means what
+older files meant; a renamed one needs a new format version.
+"""
 
 import dataclasses
+import math
 
 from moejax_kernels import Routing, Selection, Swiglu
 from moejax_kernels.errors import ArgumentError, check_integer
@@ -15,10 +20,55 @@ class IndexerConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AttentionConfig:
-    """Grouped-query attention with half-split RoPE on the first `rotary_dim` channels, or on all.
+class LatentConfig:
+    """What makes attention latent: the ranks of the cached latent and of the queries, if any."""
 
-    `qk_norm` normalizes each head first. `dense` ignores the indexer, for ablations.
+    rank: int
+    query_rank: int | None
+    value_dim: int
+    norm_eps: float = 1e-6
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Yarn:
+    """Slows by `factor` the RoPE frequencies that turn few times in the original `context`.
+
+    Those between `beta_slow` and `beta_fast` turns are blended. `magnitude` multiplies cos and sin.
+    """
+
+    factor: float
+    context: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    magnitude: float = 1.0
+
+
+def yarn_gain(factor: float, weight: float = 1.0) -> float:
+    """YaRN's correction for the flatter attention of a context `factor` times as long."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QueryScaling:
+    """Multiplies the query at position t by `1 + beta * ln(1 + t // context)`, as in Llama 4."""
+
+    beta: float
+    context: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """Grouped-query, block-sparse or latent attention.
+
+    Attributes:
+        qk_norm: whether each head of the queries and keys is normalized before RoPE.
+        rotary_dim: the channels that RoPE turns, if not all: the first, or if `latent` the last.
+        interleaved: whether RoPE pairs neighbouring channels, in place of the two halves.
+        bias: whether the four projections have biases.
+        window: how many tokens each sees, itself included, if not all.
+        sinks: whether each head has a learned logit that takes attention and gives no value.
+        dense: ignores the indexer, for ablations.
     """
 
     heads: int
@@ -28,6 +78,13 @@ class AttentionConfig:
     rope_theta: float
     qk_norm: bool = False
     rotary_dim: int | None = None
+    interleaved: bool = False
+    yarn: Yarn | None = None
+    query_scaling: QueryScaling | None = None
+    bias: bool = False
+    window: int | None = None
+    sinks: bool = False
+    latent: LatentConfig | None = None
     indexer: IndexerConfig | None = None
     dense: bool = False
 
@@ -42,12 +99,16 @@ class MlpConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoeConfig:
-    """A router over `experts` SwiGLU MLPs, and with `shared_width` one that every token takes."""
+    """A router over `experts` SwiGLU MLPs, and with `shared_width` one that every token takes.
+
+    With `bias`, the router and the experts' three matrices have biases.
+    """
 
     experts: int
     width: int
     routing: Routing
     swiglu: Swiglu = Swiglu()
+    bias: bool = False
     selection_bias: bool = False
     float32_router: bool = False
     shared_width: int = 0
@@ -92,7 +153,7 @@ def with_top_blocks(config: ModelConfig, top_blocks: int | str | None) -> ModelC
             return dataclasses.replace(attention, dense=True)
         selection = dataclasses.replace(attention.indexer.selection, top_k=int(top_blocks))
         indexer = dataclasses.replace(attention.indexer, selection=selection)
-        return dataclasses.replace(attention, indexer=indexer)
+        return dataclasses.replace(attention, indexer=indexer, dense=False)
 
     layers = tuple(
         LayerConfig(change(layer.attention), layer.feed_forward) for layer in config.layers

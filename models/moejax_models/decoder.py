@@ -13,9 +13,10 @@ from moejax_models.attention import Attention
 from moejax_models.cache import Cache, LayerCache, empty_layer
 from moejax_models.config import LayerConfig, ModelConfig, MoeConfig
 from moejax_models.feed_forward import Mlp, Moe
+from moejax_models.latent import LatentAttention
 from moejax_models.layers import RMSNorm, Table
 from moejax_models.step import KernelOptions, Step
-from moejax_models.weights import Precision, Scope, Source, WeightSpec
+from moejax_models.weights import Scope, Source, WeightSpec
 
 
 class Output(NamedTuple):
@@ -27,13 +28,12 @@ class Output(NamedTuple):
 
 
 class Layer(nnx.Module):
-    def __init__(
-        self, scope: Scope, config: LayerConfig, model: ModelConfig, fp8_cache: bool
-    ) -> None:
+    def __init__(self, scope: Scope, config: LayerConfig, model: ModelConfig) -> None:
         hidden = model.hidden_size
         self.config, self.residual_scale = config, model.residual_scale
         self.attention_norm = RMSNorm(scope / "attention_norm", hidden, model)
-        self.attention = Attention(scope / "attention", config.attention, model, fp8_cache)
+        kind = LatentAttention if config.attention.latent else Attention
+        self.attention = kind(scope / "attention", config.attention, model)
         self.mlp_norm = RMSNorm(scope / "mlp_norm", hidden, model)
         if isinstance(config.feed_forward, MoeConfig):
             self.moe = Moe(scope / "moe", config.feed_forward, hidden)
@@ -63,8 +63,7 @@ class Decoder(nnx.Module):
         scope, table = Scope(source), (config.vocab_size, config.hidden_size)
         self.embedding = Table(scope / "embedding", "embedding", *table)
         self.layers = nnx.List(
-            Layer(scope / "layers" / i, layer, config, options.kv_cache == "fp8")
-            for i, layer in enumerate(config.layers)
+            Layer(scope / "layers" / i, layer, config) for i, layer in enumerate(config.layers)
         )
         self.norm = RMSNorm(scope / "norm", config.hidden_size, config)
         if not config.tied_head:
@@ -98,13 +97,13 @@ class Decoder(nnx.Module):
 
 
 def outline(
-    config: ModelConfig, precision: Precision, options: KernelOptions
+    config: ModelConfig, shapes: Source, options: KernelOptions
 ) -> tuple[Decoder, list[WeightSpec]]:
-    """The model as shapes alone, and the weights that it needs."""
+    """The model as the `shapes` of its weights alone, and a list of them."""
     specs = []
 
     def source(spec: WeightSpec) -> Weight:
         specs.append(spec)
-        return precision.abstract(spec.role, spec.shape)
+        return shapes(spec)
 
     return Decoder(config, source, options), specs

@@ -28,10 +28,14 @@ class Mlp(nnx.Module):
 
 class Experts(nnx.Module):
     def __init__(self, scope: Scope, config: MoeConfig, hidden: int) -> None:
-        self.swiglu = config.swiglu
+        self.config = config
         self.gate = (scope / "gate").param("matrix", config.experts, config.width, hidden)
         self.up = (scope / "up").param("matrix", config.experts, config.width, hidden)
         self.down = (scope / "down").param("matrix", config.experts, hidden, config.width)
+        if config.bias:
+            self.gate_bias = (scope / "gate_bias").param("bias", config.experts, config.width)
+            self.up_bias = (scope / "up_bias").param("bias", config.experts, config.width)
+            self.down_bias = (scope / "down_bias").param("bias", config.experts, hidden)
 
     @property
     def matrices(self) -> tuple[Weight, Weight, Weight]:
@@ -39,15 +43,19 @@ class Experts(nnx.Module):
 
     def __call__(self, x: jax.Array, ids: jax.Array, weights: jax.Array, step: Step) -> jax.Array:
         """x [T, hidden], ids and weights [T, k] -> [T, hidden]."""
-        activations, backend = step.options.activations, step.options.experts
+        biases = None
+        if self.config.bias:
+            biases = [bias.get_value() for bias in (self.gate_bias, self.up_bias, self.down_bias)]
         return experts(
             x,
             ids,
             weights,
             *self.matrices,
-            swiglu=self.swiglu,
-            activations=activations,
-            backend=backend,
+            biases=biases,
+            swiglu=self.config.swiglu,
+            weigh_input=self.config.routing.weigh_input,
+            activations=step.options.rounding(self.matrices),
+            backend=step.options.experts,
         )
 
 
@@ -55,17 +63,17 @@ class Moe(nnx.Module):
     def __init__(self, scope: Scope, config: MoeConfig, hidden: int) -> None:
         self.config = config
         role: Role = "float32 router" if config.float32_router else "router"
-        self.router = Table(scope / "router", role, config.experts, hidden)
+        self.router = Table(scope / "router", role, config.experts, hidden, config.bias)
         self.experts = Experts(scope / "experts", config, hidden)
         if config.selection_bias:
-            self.bias = (scope / "bias").param("bias", config.experts)
+            self.selection_bias = (scope / "selection_bias").param("selection bias", config.experts)
         if config.shared_width:
             shared = MlpConfig(width=config.shared_width, swiglu=config.swiglu)
             self.shared = Mlp(scope / "shared", shared, hidden)
 
     def __call__(self, x: jax.Array, step: Step) -> tuple[jax.Array, jax.Array]:
         """x [T, hidden] -> [T, hidden], and the experts chosen [T, k]."""
-        bias = self.bias.get_value() if self.config.selection_bias else None
+        bias = self.selection_bias.get_value() if self.config.selection_bias else None
         ids, weights = route(
             self.router(x), self.config.routing, bias=bias, backend=step.options.routing
         )

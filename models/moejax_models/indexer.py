@@ -5,7 +5,8 @@ from flax import nnx
 
 from moejax_kernels import select_blocks, write_pages
 from moejax_models.config import AttentionConfig, ModelConfig
-from moejax_models.layers import Linear, RMSNorm, rotate
+from moejax_models.layers import Linear, RMSNorm
+from moejax_models.rope import rotate
 from moejax_models.step import Step
 from moejax_models.weights import Scope
 
@@ -27,7 +28,7 @@ class Indexer(nnx.Module):
         q, k = (
             rotate(
                 norm(project(x, step).reshape(len(x), -1, self.config.head_dim)),
-                step,
+                step.positions,
                 self.attention,
             )
             for project, norm in ((self.q, self.q_norm), (self.k, self.k_norm))

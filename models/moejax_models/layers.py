@@ -2,21 +2,22 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import lax
 
 from moejax_kernels import linear
 from moejax_kernels.gemm.xla import matmul
-from moejax_models.config import AttentionConfig, ModelConfig
+from moejax_models.config import ModelConfig
 from moejax_models.step import Step
 from moejax_models.weights import Role, Scope
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, scope: Scope, size: int, model: ModelConfig) -> None:
+    def __init__(
+        self, scope: Scope, size: int, model: ModelConfig, eps: float | None = None
+    ) -> None:
         self.weight = scope.param("offset" if model.norm_offset else "norm", size)
-        self.eps, self.offset = model.norm_eps, model.norm_offset
+        self.eps, self.offset = eps or model.norm_eps, model.norm_offset
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., size] -> [..., size], computed in float32."""
@@ -28,37 +29,33 @@ class RMSNorm(nnx.Module):
 class Linear(nnx.Module):
     """A matrix that may be quantized."""
 
-    def __init__(self, scope: Scope, inputs: int, outputs: int) -> None:
+    def __init__(self, scope: Scope, inputs: int, outputs: int, bias: bool = False) -> None:
         self.weight = scope.param("matrix", outputs, inputs)
+        self.bias = (scope / "bias").param("bias", outputs) if bias else None
 
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         """[T, inputs] -> [T, outputs]."""
         options, weight = step.options, self.weight.get_value()
-        return linear(x, weight, activations=options.activations, backend=options.linear)
+        out = linear(x, weight, activations=options.rounding([weight]), backend=options.linear)
+        return out if self.bias is None else out + self.bias.get_value()
 
 
 class Table(nnx.Module):
     """A vector for each token or expert, never quantized: an embedding, a head or a router."""
 
-    def __init__(self, scope: Scope, role: Role, entries: int, size: int) -> None:
+    def __init__(
+        self, scope: Scope, role: Role, entries: int, size: int, bias: bool = False
+    ) -> None:
         self.weight = scope.param(role, entries, size)
+        self.bias = (scope / "bias").param("bias", entries) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """The logits of x [T, size] against every entry -> float32 [T, entries]."""
-        return matmul(x, self.weight.get_value())
+        logits = matmul(x, self.weight.get_value())
+        return logits if self.bias is None else logits + self.bias.get_value()
 
     def look_up(self, ids: jax.Array) -> jax.Array:
         """ids [T] -> [T, size]."""
         # Tied to the ids, so that XLA on the CPU does not widen the whole table before a loop.
         weight, ids = lax.optimization_barrier((self.weight.get_value(), ids))
         return weight[ids]
-
-
-def rotate(x: jax.Array, step: Step, config: AttentionConfig) -> jax.Array:
-    """Half-split RoPE: [T, heads, D] -> [T, heads, D]."""
-    width = config.rotary_dim or config.head_dim
-    frequencies = (config.rope_theta ** -(np.arange(0, width, 2) / width)).astype(np.float32)
-    angles = step.positions[:, None, None].astype(jnp.float32) * frequencies
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b, rest = jnp.split(x.astype(jnp.float32), [width // 2, width], axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)

@@ -7,10 +7,14 @@ from moejax_kernels.errors import check_choice, check_integer
 from moejax_models.config import (
     AttentionConfig,
     IndexerConfig,
+    LatentConfig,
     LayerConfig,
     MlpConfig,
     ModelConfig,
     MoeConfig,
+    QueryScaling,
+    Yarn,
+    yarn_gain,
 )
 
 
@@ -76,8 +80,130 @@ def _minimax_m3() -> ModelConfig:
     )
 
 
+def _latent(
+    heads: int, query_rank: int | None, yarn: Yarn, gain: float, theta: float = 1e4
+) -> AttentionConfig:
+    return AttentionConfig(
+        heads=heads,
+        kv_heads=1,
+        head_dim=192,
+        scale=192**-0.5 * yarn_gain(yarn.factor, gain) ** 2,
+        rope_theta=theta,
+        rotary_dim=64,
+        interleaved=True,
+        yarn=yarn,
+        latent=LatentConfig(rank=512, query_rank=query_rank, value_dim=128),
+    )
+
+
+def _dense_first(
+    family: str,
+    vocabulary: int,
+    hidden: int,
+    attention: AttentionConfig,
+    dense: list[int],
+    moes: list[MoeConfig],
+) -> ModelConfig:
+    """MLPs of the `dense` widths, and then the `moes`."""
+    assert attention.yarn is not None
+    feed_forwards: list[MlpConfig | MoeConfig] = [*(MlpConfig(width=n) for n in dense), *moes]
+    return ModelConfig(
+        family=family,
+        vocab_size=vocabulary,
+        hidden_size=hidden,
+        layers=tuple(LayerConfig(attention, one) for one in feed_forwards),
+        max_context=int(attention.yarn.factor * attention.yarn.context),
+    )
+
+
+def _deepseek_v2_lite() -> ModelConfig:
+    attention = _latent(16, None, Yarn(factor=40.0, context=4096), gain=0.707)
+    routing = Routing(top_k=6, renormalize=False)
+    moe = MoeConfig(experts=64, width=1408, routing=routing, shared_width=2816)
+    return _dense_first("deepseek", 102400, 2048, attention, [10944], [moe] * 26)
+
+
+def _deepseek_v2() -> ModelConfig:
+    attention = _latent(128, 1536, Yarn(factor=40.0, context=4096), gain=0.707)
+    routing = Routing(top_k=6, renormalize=False, scale=16.0, groups=8, top_groups=3, group_rank=1)
+    moe = MoeConfig(experts=160, width=1536, routing=routing, shared_width=3072)
+    return _dense_first("deepseek", 102400, 5120, attention, [12288], [moe] * 59)
+
+
+def _deepseek_v3() -> ModelConfig:
+    attention = _latent(128, 1536, Yarn(factor=40.0, context=4096), gain=1)
+    routing = Routing(top_k=8, scoring="sigmoid", scale=2.5, groups=8, top_groups=4)
+    moe = MoeConfig(
+        experts=256, width=2048, routing=routing, selection_bias=True, shared_width=2048
+    )
+    return _dense_first("deepseek", 129280, 7168, attention, [18432] * 3, [moe] * 58)
+
+
+def _kimi_k2() -> ModelConfig:
+    attention = _latent(64, 1536, Yarn(factor=32.0, context=4096, beta_fast=1.0), gain=1, theta=5e4)
+    routing = Routing(top_k=8, scoring="sigmoid", scale=2.827)
+    moe = MoeConfig(
+        experts=384, width=2048, routing=routing, selection_bias=True, shared_width=2048
+    )
+    return _dense_first("kimi-k2", 163840, 7168, attention, [18432], [moe] * 60)
+
+
+def _mistral_large_3() -> ModelConfig:
+    attention = dataclasses.replace(
+        _latent(128, 1536, Yarn(factor=36.0, context=8192), gain=0),
+        query_scaling=QueryScaling(beta=0.1, context=8192),
+    )
+    moe = MoeConfig(experts=128, width=4096, routing=Routing(top_k=4), shared_width=4096)
+    return _dense_first("mistral-large-3", 131072, 7168, attention, [16384] * 3, [moe] * 58)
+
+
+def _gpt_oss(layers: int, experts: int) -> ModelConfig:
+    full = AttentionConfig(
+        heads=64,
+        kv_heads=8,
+        head_dim=64,
+        scale=1 / 8,
+        rope_theta=150000.0,
+        yarn=Yarn(factor=32.0, context=4096, truncate=False, magnitude=yarn_gain(32)),
+        bias=True,
+        sinks=True,
+    )
+    swiglu = Swiglu(alpha=1.702, limit=7.0, offset=1.0)
+    moe = MoeConfig(experts=experts, width=2880, routing=Routing(top_k=4), swiglu=swiglu, bias=True)
+    pair = LayerConfig(dataclasses.replace(full, window=128), moe), LayerConfig(full, moe)
+    return ModelConfig(
+        family="gpt-oss",
+        vocab_size=201088,
+        hidden_size=2880,
+        layers=pair * (layers // 2),
+        max_context=131072,
+        norm_eps=1e-5,
+    )
+
+
+def _mixtral_8x7b() -> ModelConfig:
+    attention = AttentionConfig(heads=32, kv_heads=8, head_dim=128, scale=128**-0.5, rope_theta=1e6)
+    moe = MoeConfig(experts=8, width=14336, routing=Routing(top_k=2))
+    return ModelConfig(
+        family="mixtral",
+        vocab_size=32000,
+        hidden_size=4096,
+        layers=(LayerConfig(attention, moe),) * 32,
+        max_context=32768,
+        norm_eps=1e-5,
+    )
+
+
 PRESETS = {
     "minimax-m3": _minimax_m3(),
+    "mistral-large-3": _mistral_large_3(),
+    "deepseek-v2-lite": _deepseek_v2_lite(),
+    "deepseek-v2": _deepseek_v2(),
+    "deepseek-v3": _deepseek_v3(),
+    "kimi-k2": _kimi_k2(),
+    "gpt-oss-20b": _gpt_oss(layers=24, experts=32),
+    "gpt-oss-120b": _gpt_oss(layers=36, experts=128),
+    "mixtral-8x7b": _mixtral_8x7b(),
     "granite-1b-a400m": _granite(),
     "qwen3-30b-a3b": _qwen3_moe(hidden=2048, layers=48, heads=32, width=768),
     "qwen3-235b-a22b": _qwen3_moe(hidden=4096, layers=94, heads=64, width=1536),

@@ -15,10 +15,18 @@ import numpy as np
 from jax import lax
 
 from moejax_kernels.quantized import Weight
-from moejax_models.weights import Precision, Role, WeightSpec
+from moejax_models.precision import Form, Precision
+from moejax_models.weights import Role, WeightSpec
 
-# The mean and spread of each kind of vector. A larger bias would crowd the tokens on few experts.
-_VECTORS = {"norm": (1, 0.1), "offset": (0, 0.1), "bias": (0, 0.002), "cache scales": (1, 0)}
+# The mean and spread of each kind of vector. Larger biases would make the tokens choose alike.
+_VECTORS = {
+    "norm": (1, 0.1),
+    "offset": (0, 0.1),
+    "selection bias": (0, 0.002),
+    "bias": (0, 0.02),
+    "sinks": (0, 1),
+    "cache scales": (1, 0),
+}
 
 
 def random_weight(spec: WeightSpec, precision: Precision, seed: int) -> Weight:
@@ -33,7 +41,7 @@ def random_weight(spec: WeightSpec, precision: Precision, seed: int) -> Weight:
     stack = spec.shape[:-2]
     digest = hashlib.shake_128(f"{seed} {spec.name}".encode()).digest(8 * math.prod(stack))
     keys = np.frombuffer(digest, "<u4").reshape(*stack, 2)
-    return _draw(keys, gain, spec.shape[-2:], spec.role, precision)
+    return _draw(keys, gain, spec.shape[-2:], spec.role, precision.form(spec))
 
 
 def bell(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -53,16 +61,14 @@ def _mix(x: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _draw(
-    keys: jax.Array, gain: float, shape: tuple[int, ...], role: Role, precision: Precision
-) -> Weight:
+def _draw(keys: jax.Array, gain: float, shape: tuple[int, ...], role: Role, form: Form) -> Weight:
     def draw(key: jax.Array) -> Weight:
         values = bell(key, shape)
         if role in _VECTORS:
             values = _VECTORS[role][0] + _VECTORS[role][1] * values
         elif role != "embedding":
             values *= gain * shape[-1] ** -0.5
-        return precision.store(role, values)
+        return form.convert(values)
 
     def draw_bits(key: jax.Array) -> Weight:
         return jax.tree.map(lambda a: a.view(f"uint{8 * a.dtype.itemsize}"), draw(key))
@@ -71,5 +77,5 @@ def _draw(
         return draw(keys)
     # An expert at a time, so that the whole stack never exists in float32; and as bits, since XLA
     # on the CPU would convert the whole stack for each.
-    like = precision.abstract(role, shape)
+    like = jax.eval_shape(draw, jax.ShapeDtypeStruct((2,), jnp.uint32))
     return jax.tree.map(lambda bits, a: bits.view(a.dtype), lax.map(draw_bits, keys), like)

@@ -4,7 +4,7 @@ import math
 
 from flax import nnx
 
-from moejax_kernels.quantized import format_of
+from moejax_kernels.quantized import Weight
 from moejax_models.decoder import Decoder
 from moejax_models.feed_forward import Moe
 from moejax_models.layers import Linear
@@ -23,12 +23,10 @@ def active_parameters(model: Decoder) -> int:
     return parameters(model) - round(idle)
 
 
-def matrix_formats(model: Decoder) -> list[str]:
-    """The formats that the linear and expert matrices are held in."""
+def matrices(model: Decoder) -> list[Weight]:
+    """The linear and expert matrices."""
     linears = (m.weight.get_value() for _, m in nnx.iter_modules(model) if isinstance(m, Linear))
-    return sorted(
-        {format_of(w) for w in (*linears, *(moe.experts.matrices[0] for moe in _moes(model)))}
-    )
+    return [*linears, *(matrix for moe in _moes(model) for matrix in moe.experts.matrices)]
 
 
 def weight_bytes_read(model: Decoder, tokens: int) -> int:

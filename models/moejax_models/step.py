@@ -1,14 +1,14 @@
 """What every layer is told about the current forward pass."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 
 from moejax_kernels import RaggedBatch
 from moejax_kernels.backends import BACKENDS
 from moejax_kernels.errors import check_choice
-from moejax_kernels.quantized import ACTIVATIONS
+from moejax_kernels.quantized import ACTIVATIONS, QuantizedArray, Weight
 
 OPERATIONS = ("linear", "routing", "experts", "attention", "selection", "sparse_attention")
 
@@ -38,6 +38,11 @@ class KernelOptions:
             check_choice("an operation in backend", operation, OPERATIONS)
             check_choice("backend", name, BACKENDS)
         return cls(activations, kv_cache, **named)
+
+    def rounding(self, weights: Sequence[Weight]) -> str:
+        """The `activations` of an operation on `weights`, which the model may hold unquantized."""
+        quantized = any(isinstance(weight, QuantizedArray) for weight in weights)
+        return self.activations if quantized else "unquantized"
 
 
 @jax.tree_util.register_dataclass

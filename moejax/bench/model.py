@@ -10,7 +10,7 @@ from moejax import loading, memory
 from moejax.bench import Row
 from moejax.bench.timing import copy_bandwidth, seconds
 from moejax_kernels.errors import check_choice, check_integer
-from moejax_kernels.quantized import FORMATS
+from moejax_kernels.rounding import TARGETS
 from moejax_models import sizes
 from moejax_models.cache import PAGE_SIZE
 
@@ -27,7 +27,7 @@ def run(
     new_tokens: int,
 ) -> Iterator[Row]:
     """A prefill row for one prompt of `prompt_tokens`, and a decode row for each batch size."""
-    check_choice("format", format, ("bfloat16", *FORMATS))
+    check_choice("format", format, ("bfloat16", *TARGETS))
     counts = {"context": context, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
     for name, value in (*counts.items(), *(("batch", batch) for batch in batches)):
         check_integer(name, value, 1)

@@ -13,9 +13,10 @@ from moejax.bench import Row
 from moejax.bench.timing import time_us
 from moejax_kernels import Routing, experts, moe, route
 from moejax_kernels.errors import check_choice, check_integer
-from moejax_kernels.quantized import FORMATS
+from moejax_kernels.rounding import TARGETS
+from moejax_models.precision import Precision
 from moejax_models.seeded import random_weight
-from moejax_models.weights import Precision, WeightSpec, size_in_bytes
+from moejax_models.weights import WeightSpec, size_in_bytes
 
 SHAPES = {  # Experts, top-k, hidden size, expert width.
     "qwen3-30b": (128, 8, 2048, 768),
@@ -28,7 +29,7 @@ TOKENS = (1, 16, 64, 512, 8192)
 
 def run(shapes: Sequence[str], tokens: Sequence[int], format: str, backend: str) -> Iterator[Row]:
     """A row for each shape and number of tokens, with uniform random routing."""
-    check_choice("format", format, ("bfloat16", *FORMATS))
+    check_choice("format", format, ("bfloat16", *TARGETS))
     for shape in shapes:
         check_choice("shape", shape, tuple(SHAPES))
     for count in tokens:
@@ -48,7 +49,7 @@ def make_experts(shape: str, precision: Precision) -> list[Any]:
     count, _, hidden, width = SHAPES[shape]
     sizes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     specs = [WeightSpec(name, (count, *size), "matrix") for name, size in sizes.items()]
-    memory.check_fits([precision.abstract(spec.role, spec.shape) for spec in specs], 0)
+    memory.check_fits([precision.abstract(spec) for spec in specs], 0)
     return [random_weight(spec, precision, seed=0) for spec in specs]
 
 

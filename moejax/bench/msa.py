@@ -1,22 +1,20 @@
 """Times MiniMax-M3's sparse attention: choosing the blocks, and attending to them."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from moejax import memory
 from moejax.bench import Row
+from moejax.bench.inputs import PAGE, noise, shuffled_batches
 from moejax.bench.timing import time_us
 from moejax_kernels import KVCache, RaggedBatch, Selection, select_blocks, sparse_attention
 from moejax_kernels.errors import check_choice, check_integer
-from moejax_kernels.quantized import FP8
-from moejax_models.seeded import bell
+from moejax_kernels.minifloats import FP8
 
-HEADS, KV_HEADS, WIDTH, PAGE = 64, 4, 128, 128
+HEADS, KV_HEADS, WIDTH = 64, 4, 128
 PREFILL = (8192, 32768, 131072)
 DECODE = (32768, 131072)
 BATCHES = (1, 32)
@@ -43,25 +41,15 @@ def run(chosen: Sequence[Case], kv_cache: str, backend: str) -> Iterator[Row]:
             yield case | _measure(batch, length, kv_cache == "fp8", backend)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _noise(seed: int, shape: tuple[int, ...], dtype: Any = jnp.bfloat16) -> jax.Array:
-    return bell(jnp.array([seed, 1], jnp.uint32), shape).astype(dtype)
-
-
 def make_inputs(batch: int | None, length: int, fp8: bool) -> tuple[Any, ...]:
     """Index queries and keys, queries, a cache, and batches on pages of their own in it."""
     sequences, new = (batch, 1) if batch else (1, length)
-    copies = 1 if batch is None else 16 if batch < 8 else 2  # Enough to flush L2.
-    pages = copies * sequences * -(-length // PAGE)
-    tables = np.random.default_rng(0).permutation(pages).reshape(copies, sequences, -1)
-    starts, lengths = np.arange(sequences + 1) * new, np.full(sequences, length)
-    batches = [
-        RaggedBatch(*(jnp.asarray(a, jnp.int32) for a in (starts, lengths, t))) for t in tables
-    ]
+    copies = 1 if batch is None else 16 if batch < 8 else 2
+    pages, batches = shuffled_batches(copies, sequences, new, length)
     shape, dtype = (pages, KV_HEADS, PAGE, WIDTH), FP8 if fp8 else jnp.bfloat16
-    cache = KVCache(_noise(0, shape, dtype), _noise(1, shape, dtype), jnp.ones(2) if fp8 else None)
-    index = _noise(2, (sequences * new, KV_HEADS, WIDTH)), _noise(3, (pages, 1, PAGE, WIDTH))
-    return index, (_noise(4, (sequences * new, HEADS, WIDTH)), cache), batches
+    cache = KVCache(noise(0, shape, dtype), noise(1, shape, dtype), jnp.ones(2) if fp8 else None)
+    index = noise(2, (sequences * new, KV_HEADS, WIDTH)), noise(3, (pages, 1, PAGE, WIDTH))
+    return index, (noise(4, (sequences * new, HEADS, WIDTH)), cache), batches
 
 
 def _measure(batch: int | None, length: int, fp8: bool, backend: str) -> Row:

@@ -5,16 +5,17 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from moejax.bench import mla as mla_bench
 from moejax.bench import model as model_bench
 from moejax.bench import moe as moe_bench
 from moejax.bench import msa as msa_bench
 from moejax.cli import flags
 from moejax.cli.output import write_rows
-from moejax_kernels.quantized import FORMATS
+from moejax_kernels.rounding import TARGETS
 
 app = typer.Typer(help="Time kernels and models.", no_args_is_help=True, rich_markup_mode=None)
 
-Format = Annotated[str, Option(help=f"The weights: bfloat16, {', '.join(FORMATS)}.")]
+Format = Annotated[str, Option(help=f"The weights: bfloat16, {', '.join(TARGETS)}.")]
 KernelBackend = Annotated[str, Option(help="auto, mosaic, triton or xla.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 
@@ -49,6 +50,21 @@ def msa(
     """Time MiniMax-M3's block selection and sparse attention."""
     cases = msa_bench.cases(phase, length, batch)
     write_rows(msa_bench.run(cases, kv_cache, backend), len(cases), json)
+
+
+@app.command()
+def mla(
+    heads: Annotated[list[int], Option(help="Query heads; repeatable.")] = [16, 128],
+    batch: Annotated[list[int], Option(help="Sequences; repeatable.")] = [1, 64],
+    length: Annotated[int, Option(help="Tokens of context.")] = 8192,
+    kv_cache: flags.KvCache = "auto",
+    backend: KernelBackend = "auto",
+    json: Json = False,
+) -> None:
+    """Time a decode step of latent attention."""
+    write_rows(
+        mla_bench.run(heads, batch, length, kv_cache, backend), len(heads) * len(batch), json
+    )
 
 
 @app.command()

@@ -5,10 +5,13 @@ from typing import Annotated
 from typer import Option
 
 from moejax_kernels.errors import ArgumentError
-from moejax_kernels.quantized import FORMATS
+from moejax_kernels.rounding import TARGETS
 
 Dtype = Annotated[str, Option(help="bfloat16 or float32.")]
-Quantize = Annotated[str | None, Option(help=f"Quantize while loading: {', '.join(FORMATS)}.")]
+Quantize = Annotated[str | None, Option(help=f"Quantize while loading: {', '.join(TARGETS)}.")]
+Exclude = Annotated[
+    list[str] | None, Option(help="A pattern of weights to keep in the dtype; repeatable.")
+]
 Activations = Annotated[str, Option(help="auto, fp8 or unquantized.")]
 KvCache = Annotated[str, Option(help="auto, which is the dtype, or fp8.")]
 Backend = Annotated[
@@ -19,6 +22,9 @@ MaxContext = Annotated[int | None, Option(help="The most tokens in a prompt and 
 MaxBatch = Annotated[int | None, Option(help="The most sequences that run at once.")]
 CacheBytes = Annotated[int | None, Option(help="The size of the cache.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Let the tokenizer run the checkpoint's code.")
+]
 
 
 def parse_backend(flag: str) -> str | dict[str, str]:

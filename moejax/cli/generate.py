@@ -32,6 +32,7 @@ def generate(
     ] = False,
     dtype: flags.Dtype = "bfloat16",
     quantize: flags.Quantize = None,
+    exclude: flags.Exclude = None,
     activations: flags.Activations = "auto",
     kv_cache: flags.KvCache = "auto",
     top_blocks: flags.TopBlocks = None,
@@ -40,9 +41,7 @@ def generate(
     max_batch: flags.MaxBatch = None,
     cache_bytes: flags.CacheBytes = None,
     revision: flags.Revision = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Let the tokenizer run the checkpoint's code.")
-    ] = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
 ) -> None:
     """Continue a prompt, and stream the text to stdout."""
     # Checked first, since the model may take minutes to load.
@@ -61,6 +60,7 @@ def generate(
         model,
         dtype=dtype,
         quantize=quantize,
+        exclude=exclude or (),
         activations=activations,
         kv_cache=kv_cache,
         top_blocks=flags.parse_top_blocks(top_blocks),

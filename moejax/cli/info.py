@@ -9,18 +9,18 @@ from moejax import memory
 from moejax.cli import flags
 from moejax.cli.output import write
 from moejax.describe import describe
-from moejax.loading import Plan
-from moejax_checkpoints.checkpoint import Checkpoint
+from moejax.plan import Plan, precision_for
+from moejax_checkpoints.opening import open_checkpoint
 from moejax_models.config import with_top_blocks
 from moejax_models.presets import PRESETS
 from moejax_models.step import KernelOptions
-from moejax_models.weights import Precision
 
 
 def info(
     model: Annotated[str, Argument(help=f"A Hub id, a folder, or one of {', '.join(PRESETS)}.")],
     dtype: flags.Dtype = "bfloat16",
     quantize: flags.Quantize = None,
+    exclude: flags.Exclude = None,
     activations: flags.Activations = "auto",
     kv_cache: flags.KvCache = "auto",
     top_blocks: flags.TopBlocks = None,
@@ -32,13 +32,16 @@ def info(
 ) -> None:
     """Show a model's sizes, the memory it needs and its backends, without loading its weights."""
     options = KernelOptions.parse(activations, kv_cache, flags.parse_backend(backend))
-    if model in PRESETS and not os.path.isdir(model):
-        config, precision = PRESETS[model], Precision(dtype, quantize)
-    else:
-        checkpoint = Checkpoint(model, revision)
-        config, precision = checkpoint.config, checkpoint.precision(dtype, quantize)
-    config = with_top_blocks(config, flags.parse_top_blocks(top_blocks))
-    plan = Plan.make(config, precision, options, max_context, max_batch, cache_bytes)
+    preset = model in PRESETS and not os.path.isdir(model)
+    checkpoint = None if preset else open_checkpoint(model, revision)
+    config = checkpoint.config if checkpoint else PRESETS[model]
+    plan = Plan.make(
+        with_top_blocks(config, flags.parse_top_blocks(top_blocks)),
+        precision_for(checkpoint, dtype, quantize, exclude or ()),
+        checkpoint.expected if checkpoint else lambda spec: None,
+        options,
+        (max_context, max_batch, cache_bytes),
+    )
     write(describe(model, plan.outline, plan.limits) + "\n")
     try:
         memory.check_fits(plan.outline, plan.limits.cache_bytes)

@@ -47,10 +47,11 @@ def test_bfloat16_stays_close():
 
 @pytest.mark.slow
 def test_the_script_regenerates_the_fixtures(tmp_path):
-    for script in ("regenerate", "regenerate_m3"):
+    for script in ("regenerate", "regenerate_m3", "regenerate_published"):
         command = [sys.executable, "-m", f"tests.fixtures.{script}", tmp_path]
         subprocess.run(command, cwd=tiny.FIXTURES.parents[1], check=True)
-    for name in (*tiny.NAMES, "m3", "m3-mxfp8"):
+    published = (f"published/{path.name}" for path in (tiny.FIXTURES / "published").iterdir())
+    for name in (*tiny.NAMES, "m3", "m3-mxfp8", *published):
         again = np.load(tmp_path / name / "expected.npz")
         for key, want in tiny.expected(name).items():
             assert arrays.error(again[key], want) < 1e-4

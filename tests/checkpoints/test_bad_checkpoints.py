@@ -71,7 +71,7 @@ def test_damaged_files(granite, damage, message):
         ({"attention_bias": True}, "attention_bias is true"),
         ({"use_sliding_window": True}, "use_sliding_window is true"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config is .*awq"),
+        ({"quantization_config": {"quant_method": "awq"}}, 'quant_method is "awq"'),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "144"}, "must be a positive integer"),
         ({"num_key_value_heads": 4}, "does not divide 6 heads"),

@@ -25,6 +25,7 @@ def with_scales(tmp_path, scales, **options):
         ({}, [1, 1]),
         ({"k_proj.k_scale": 0.5, "v_proj.v_scale": [3]}, [0.5, 3]),
         ({"k_scale": 2, "v_scale": 4, "q_scale": 8}, [2, 4]),
+        ({"v_fake_quantizer.qscale_act": 2}, [1, 2]),
         ({"kv_scale": 0.25}, [0.25, 0.25]),
     ],
 )
@@ -33,12 +34,12 @@ def test_each_spelling_of_the_scales(tmp_path, scales, want):
     assert lm.model.layers[1].attention.cache_scales.get_value().tolist() == want
 
 
-@pytest.mark.parametrize(("scale", "low", "high"), [(0.03, 1e-3, 0.1), (1e-4, 0.3, 2)])
-def test_the_scales_are_used(tmp_path, scale, low, high):
-    """A fitting scale costs a little, and one that saturates the cache costs a lot."""
+def test_the_scales_are_used(tmp_path):
     want = tiny.expected("granite")
-    logits = with_scales(tmp_path, {"kv_scale": scale}, kv_cache="fp8").logits(want["prompt"][:4])
-    assert low < arrays.error(logits, want["logits"][:4]) < high
+    lm = with_scales(tmp_path, {"k_scale": 0.05, "v_scale": 0.004}, kv_cache="fp8")
+    logits = lm.logits(want["prompt"][:8])
+    assert arrays.error(logits, want["fp8_cache_logits"]) < 1e-4
+    assert arrays.error(logits, want["logits"][:8]) > 1e-2
 
 
 def test_a_cache_that_is_not_fp8_tolerates_them(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moejax
-from moejax_kernels.quantized import FP8
+from moejax_kernels.minifloats import FP8
 from tests.support import arrays, tiny
 from tests.support.errors import refused
 
@@ -47,7 +47,11 @@ def test_mxfp8_stays_8_bit_and_equals_quantizing_while_loading():
             FP8,
             np.uint8,
         )
-        assert moe.bias.get_value().dtype == moe.router.weight.get_value().dtype == np.float32
+        assert (
+            moe.selection_bias.get_value().dtype
+            == moe.router.weight.get_value().dtype
+            == np.float32
+        )
     assert "rounded to FP8" in stored.describe()
     np.testing.assert_array_equal(stored.logits(range(40)), rounded.logits(range(40)))
 
@@ -74,7 +78,7 @@ def test_a_flat_config_with_rotary_dim_alone(tmp_path):
             lambda c: c["text_config"]["sparse_attention_config"].update(sparse_score_type="lse"),
             "lse",
         ),
-        (lambda c: c["quantization_config"].update(moe_quant_algo="NVFP4"), "NVFP4"),
+        (lambda c: c["quantization_config"].update(moe_quant_algo="INT2"), "INT2"),
         (lambda c: c.pop("quantization_config"), "is float8_e4m3fn, not bfloat16"),
     ],
 )

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from moejax.bench import moe
 from moejax.cli import app, output
 from tests.support import tiny
+from tests.support.errors import refused
 
 GRANITE = str(tiny.FIXTURES / "granite")
 
@@ -73,6 +74,25 @@ def test_bench_moe(monkeypatch):
     assert (one["weight_mb"], many["weight_mb"], many["gflop"]) == (2, 6, 1.6)
     assert many["us"] > one["us"] > 1  # So the work was not optimized away.
     assert "weight_mb" in run(*flags[:-2])
+
+
+def test_bench_msa_and_mla():
+    prefill, decode = map(
+        json.loads, run("bench", "msa", "--length", 130, "--batch", 1, "--json").splitlines()
+    )
+    assert (prefill["op"], decode["op"], decode["batch"]) == ("msa-prefill", "msa-decode", 1)
+    assert decode["us"] == pytest.approx(decode["select_us"] + decode["attend_us"], abs=0.2)
+    row = json.loads(run("bench", "mla", "--heads", 16, "--batch", 8, "--length", 256, "--json"))
+    assert row["gb_s"] == pytest.approx(8 * 256 * 576 * 2 / row["us"] / 1e3, abs=0.1)
+
+
+def test_convert(tmp_path):
+    run("convert", GRANITE, tmp_path, "--quantize", "mxfp4", "--exclude", "attention")
+    assert "matrices in bfloat16 and mxfp4" in run("info", tmp_path)
+    with refused("already holds a checkpoint"):  # Before the model is looked for.
+        run("convert", "./nowhere", tmp_path)
+    run("convert", tmp_path, tmp_path, "--overwrite", "--exclude", "*")
+    assert "matrices in bfloat16\n" in run("info", tmp_path)
 
 
 def test_bench_model():

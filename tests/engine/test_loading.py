@@ -14,7 +14,7 @@ from tests.support.errors import refused
     [
         ({"dtype": "float16"}, "dtype must be one of bfloat16, float32"),
         ({"quantize": "int2"}, "quantize must be one of fp8-block"),
-        ({"activations": "fp8"}, "needs 8-bit weights"),
+        ({"activations": "fp8"}, "needs quantized weights"),
         ({"backend": "cuda"}, "backend must be one of"),
         ({"backend": {"expert": "xla"}}, "an operation in backend must be one of"),
         ({"backend": {"experts": "triton"}}, "triton cannot run experts: "),
@@ -50,8 +50,8 @@ def test_describe_says_what_runs_where_and_why():
     assert "matrices in fp8-block" in lm.describe()
     with simulate.compiled(90):
         lines = [" ".join(line.split()) for line in lm.describe().splitlines()]
-    assert "experts 32x512x1024 1-128 tokens triton at most 48 rows an expert" in lines
-    assert "experts 32x512x1024 256-8192 tokens mosaic over 48 rows an expert" in lines
+    assert "experts 32x512x1024 fp8-block 1-128 tokens triton at most 48 rows an expert" in lines
+    assert "experts 32x512x1024 fp8-block 256-8192 tokens mosaic over 48 rows an expert" in lines
     with simulate.compiled(80):
         assert "not triton: it needs compute capability 8.9 or more" in lm.describe()
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from moejax_kernels import QuantizedArray, Routing, experts, route
+from moejax_kernels.minifloats import FP8
 from moejax_kernels.moe import reference
-from moejax_kernels.quantized import FP8
 from moejax_kernels.routing import reference as routing_reference
 from tests.support import arrays, granite
 

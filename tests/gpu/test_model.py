@@ -11,6 +11,7 @@ import moejax
 from moejax.engine import programs
 from moejax.engine.inputs import decode_inputs
 from moejax_kernels import RaggedBatch
+from moejax_models import presets
 from moejax_models.weights import size_in_bytes
 from tests.support import arrays
 
@@ -23,15 +24,16 @@ PREFILL, DECODE = 2048, 48
 def forward(model, tokens, length, cache):
     table = jnp.arange(len(cache[0].kv.keys), dtype=jnp.int32)[None, ::-1]
     out = model(tokens, RaggedBatch(jnp.array([0, len(tokens)]), length[None], table), cache)
-    return model.logits(out.hidden[-256:]), jnp.sort(jnp.stack(out.routes, 1)[-256:]), out.cache
+    routes = jnp.stack([ids for ids in out.routes if ids is not None], 1)
+    return model.logits(out.hidden[-256:]), jnp.sort(routes[-256:]), out.cache
 
 
-def run(backend, quantize):
+def run(preset, backend, quantize):
     """The logits and the experts of the last prefilled tokens, and of the decoded ones."""
-    lm = moejax.random(
-        "qwen3-30b-a3b", layers=4, quantize=quantize, backend=backend, cache_bytes=2**28
+    lm = moejax.random(preset, layers=4, quantize=quantize, backend=backend, cache_bytes=2**28)
+    tokens = np.random.default_rng(0).integers(
+        lm.model.config.vocab_size, size=PREFILL + DECODE, dtype=np.int32
     )
-    tokens = np.random.default_rng(0).integers(151936, size=PREFILL + DECODE, dtype=np.int32)
     cache, steps = lm.model.empty_cache(17), []
     for start, end in [(0, PREFILL), *((n, n + 1) for n in range(PREFILL, len(tokens)))]:
         *results, cache = forward(lm.model, tokens[start:end], np.int32(end), cache)
@@ -42,17 +44,31 @@ def run(backend, quantize):
     }
 
 
-@pytest.mark.parametrize("quantize", ["fp8-block", None])
-def test_four_layers_give_the_xla_logits(quantize):
-    got, want = run("auto", quantize), run("xla", quantize)
+@pytest.mark.parametrize(
+    ("preset", "quantize"),
+    [
+        ("qwen3-30b-a3b", "fp8-block"),
+        ("qwen3-30b-a3b", None),
+        ("mistral-large-3", "fp8-block"),
+        ("mistral-large-3", None),
+        ("gpt-oss-20b", "mxfp4"),
+        ("gpt-oss-20b", None),
+    ],
+)
+def test_four_layers_give_the_xla_logits(preset, quantize):
+    got, want = run(preset, "auto", quantize), run(preset, "xla", quantize)
     for phase in got:
         (logits, routes), (want_logits, want_routes) = got[phase], want[phase]
         agree = (routes == want_routes).all((1, 2))
         error = arrays.error(logits[agree], want_logits[agree])
-        print(f"{quantize} {phase}: {error:.4f} on the {agree.mean():.0%} whose experts agree")
+        print(
+            f"{preset} {quantize} {phase}: {error:.4f} on the {agree.mean():.0%} whose experts agree"
+        )
         assert agree.mean() > 0.25
         assert error < 2e-2
-    assert len(np.unique(got["prefill"][1][:, -1])) > 120  # The last layer still spreads its load.
+    experts = presets.preset(preset, 4).layers[-1].feed_forward.experts
+    used = len(np.unique(got["prefill"][1][:, -1]))
+    assert used > 15 / 16 * experts  # The last layer still spreads its load.
 
 
 @pytest.mark.parametrize("batch", [1, 64])
@@ -82,9 +98,17 @@ def test_the_loop_copies_neither_cache_nor_weights(batch):
     assert [op for _, op in made].count("fusion") == len(jax.tree.leaves(cache))
 
 
-def test_generation_follows_the_logits():
-    lm = moejax.random("qwen3-30b-a3b", layers=2, quantize="fp8-block", cache_bytes=2**28)
-    prompts = [list(range(n, 2 * n)) for n in (1, 40, 200)]
+@pytest.mark.parametrize(
+    ("preset", "options"),
+    [
+        ("qwen3-30b-a3b", {"layers": 2, "quantize": "fp8-block"}),
+        ("mistral-large-3", {"layers": 4, "quantize": "fp8-block"}),
+        ("gpt-oss-20b", {"quantize": "mxfp4", "exclude": "attention"}),  # Whole, as published.
+    ],
+)
+def test_generation_follows_the_logits(preset, options):
+    lm = moejax.random(preset, **options, cache_bytes=2**28)
+    prompts = [list(range(n, 2 * n)) for n in (110, 140, 200)]
     outs = lm.generate(prompts, max_new_tokens=24, temperature=1.0, top_k=50, top_p=0.9)
     for prompt, out in zip(prompts, outs, strict=True):
         logprobs = jax.nn.log_softmax(lm.logits(prompt + out.token_ids[:-1])[-24:])

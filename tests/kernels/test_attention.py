@@ -14,18 +14,30 @@ GPU_BACKENDS = ("triton",)
 
 
 def check(
-    rng, backend, counts, lengths, heads, kv_heads, width, page_size, dtype="bfloat16", fp8=False
+    rng,
+    backend,
+    counts,
+    lengths,
+    heads,
+    kv_heads,
+    width,
+    page_size,
+    dtype="bfloat16",
+    fp8=False,
+    **options,
 ):
     batch, padding = arrays.ragged_batch(rng, counts, lengths, page_size), 3
     cache, keys, values = arrays.random_cache(rng, batch, (kv_heads, page_size, width), dtype, fp8)
     queries = [arrays.normal(rng, (n, heads, width), dtype) for n in counts]
     q = np.concatenate([*queries, np.full((padding, heads, width), np.nan, queries[0].dtype)])
-    got = np.asarray(paged_attention(jnp.asarray(q), cache, batch, scale=0.2, backend=backend))
+    got = np.asarray(
+        paged_attention(jnp.asarray(q), cache, batch, scale=0.2, **options, backend=backend)
+    )
     *rows, rest = np.split(got, np.cumsum(counts))
     for mine, *sequence in zip(rows, queries, keys, values, strict=True):
         if len(mine):
             bound = 1e-5 if dtype == "float32" else 5e-3
-            assert arrays.error(mine, reference.attend(*sequence, 0.2)) < bound
+            assert arrays.error(mine, reference.attend(*sequence, 0.2, **options)) < bound
     assert not rest.any()
 
 
@@ -45,6 +57,31 @@ def test_matches_the_reference(rng, backend, counts, lengths, heads, kv_heads, w
 @pytest.mark.parametrize(("counts", "lengths"), [([150], [200]), ([1, 1], [300, 5])])
 def test_an_fp8_cache(rng, backend, counts, lengths):
     check(rng, backend, counts, lengths, 8, 2, 128, 128, fp8=True)
+
+
+@pytest.mark.parametrize(
+    ("counts", "lengths", "window"),
+    [
+        ([150, 1], [200, 3], 40),
+        ([1, 1, 0], [700, 128, 5], 128),
+        ([2], [900], 600),
+        ([1, 9], [400, 9], None),
+    ],
+)
+def test_windows_and_sinks(rng, backend, counts, lengths, window):
+    sinks = jnp.asarray(3 * arrays.normal(rng, 8, "float32") + 3)
+    check(rng, backend, counts, lengths, 8, 2, 64, 128, window=window, sinks=sinks)
+
+
+@pytest.mark.parametrize("new", [1, 129])
+def test_a_window_includes_its_own_token(rng, backend, new):
+    batch = arrays.ragged_batch(rng, [new], [129], 128)
+    values = np.arange(129)[:, None, None].repeat(32, 2).astype(jnp.bfloat16)
+    cache, q = (
+        arrays.paged_cache([values], [values], batch, 128),
+        jnp.zeros((new, 1, 32), values.dtype),
+    )
+    assert (paged_attention(q, cache, batch, window=128, backend=backend)[-1] == 64.5).all()
 
 
 def test_an_fp8_cache_stores_scaled_values_and_saturates(rng):

@@ -1,5 +1,7 @@
 """The GPU kernels build at real sizes, on a machine with no GPU."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -10,6 +12,7 @@ from moejax_kernels import (
     Routing,
     Selection,
     experts,
+    latent_attention,
     linear,
     paged_attention,
     quantize,
@@ -17,6 +20,10 @@ from moejax_kernels import (
     select_blocks,
     sparse_attention,
 )
+from moejax_models import presets
+from moejax_models.decoder import outline
+from moejax_models.precision import Precision
+from moejax_models.step import KernelOptions
 from tests.support import simulate
 
 SHARED_MEMORY = {89: 99 * 1024, 90: 227 * 1024}
@@ -69,6 +76,40 @@ def test_attention(capability, tokens, sequences):
     assert "attend_pages" in build(
         capability, paged_attention, shaped(tokens, 32, 128), cache, batch
     )
+
+
+@pytest.mark.parametrize(
+    ("capability", "tokens", "heads", "cache_dtype"),
+    [
+        (89, 64, 128, "bfloat16"),
+        (90, 64, 16, "bfloat16"),
+        (90, 8192, 128, "bfloat16"),
+        (90, 64, 128, "float8_e4m3fn"),
+    ],
+)
+def test_latent_attention(capability, tokens, heads, cache_dtype):
+    batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in [(65,), (64,), (64, 64)]))
+    scales = None if cache_dtype == "bfloat16" else shaped(2, dtype=jnp.float32)
+    cache = KVCache(*(shaped(512, 1, 128, n, dtype=cache_dtype) for n in (64, 512)), scales)
+    attend, queries = (
+        functools.partial(latent_attention, scale=0.1),
+        [shaped(tokens, heads, n) for n in (512, 64)],
+    )
+    assert "attend_latents" in build(capability, attend, *queries, cache, batch)
+
+
+@pytest.mark.parametrize("tokens", [1, 8192])
+@pytest.mark.parametrize(("name", "first_layer"), [("gpt-oss-20b", 0), ("deepseek-v3", 3)])
+def test_a_whole_layer(name, first_layer, tokens):
+    """Windows, sinks, biases and sizes that are no multiple of 128; latents and routing groups."""
+    precision = Precision(quantize="fp8-block")
+    model, _ = outline(presets.preset(name, 1, first_layer), precision.abstract, KernelOptions())
+    batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in [(2,), (1,), (1, 64)]))
+    args = shaped(tokens, dtype=jnp.int32), batch, jax.eval_shape(lambda: model.empty_cache(64))
+    built = build(90, lambda model, *args: model(*args), model, *args)
+    assert "top_experts" in built
+    assert built & {"attend_pages", "attend_latents"}
+    assert ("vector_gemm" if tokens == 1 else "sum_rows") in built
 
 
 @pytest.mark.parametrize(("tokens", "name"), [(1, "triton"), (8192, "triton"), (8192, "mosaic")])

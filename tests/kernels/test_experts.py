@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,8 +7,8 @@ import pytest
 
 from moejax_kernels import QuantizedArray, Swiglu, experts
 from moejax_kernels.errors import ArgumentError
+from moejax_kernels.minifloats import FP8
 from moejax_kernels.moe import reference
-from moejax_kernels.quantized import FP8
 from tests.support import arrays
 
 GPU_BACKENDS = ("triton", "mosaic")
@@ -21,16 +23,24 @@ def choices(rng, tokens, count, top_k):
     return rng.random((tokens, count)).argsort(1)[:, :top_k].astype(np.int32)
 
 
-def check(rng, backend, ids, format="fp8-block", activations="fp8", swiglu=Swiglu(), **sizes):
-    matrices = layer(rng, format, **sizes)
+def check(
+    rng, backend, ids, format="fp8-block", activations="fp8", biased=False, change=None,
+    options=None, **sizes,
+):  # fmt: skip
+    matrices, options = layer(rng, format, **sizes), dict(options or {})
+    matrices = change(matrices) if change else matrices
+    if biased:
+        options["biases"] = [
+            jnp.asarray(arrays.normal(rng, m.shape[:2], "bfloat16")) for m in matrices
+        ]
     x = arrays.tokens(rng, len(ids), matrices[0].shape[2], format)
     x = jnp.where((ids < 0).all(1, keepdims=True), jnp.nan, x)  # Rows that nothing may read.
     args = (x, jnp.asarray(ids), jnp.asarray(rng.random(ids.shape, np.float32)), *matrices)
-    got = experts(*args, swiglu=swiglu, activations=activations, backend=backend)
+    got = experts(*args, **options, activations=activations, backend=backend)
     assert got.dtype == x.dtype
     # Two products in a row: twice the bound of one.
-    bound = 2 * arrays.FORMATS[format.replace("mxfp8", "fp8-block"), activations]
-    assert arrays.error(got, reference.experts(*args, activations == "fp8", swiglu)) < bound
+    bound = 2 * arrays.FORMATS["fp8-block" if "fp" in format else format, activations]
+    assert arrays.error(got, reference.experts(*args, activations == "fp8", **options)) < bound
     return args, got
 
 
@@ -46,12 +56,67 @@ def test_matches_the_reference(rng, backend, format, activations, tokens):
 @pytest.mark.parametrize("tokens", [1, 6])
 def test_a_clamped_swiglu(rng, backend, tokens):
     swiglu = Swiglu(alpha=1.702, limit=0.5, offset=1.0)
-    check(rng, backend, choices(rng, tokens, 5, 2), swiglu=swiglu, width=128)
+    check(rng, backend, choices(rng, tokens, 5, 2), options={"swiglu": swiglu}, width=128)
 
 
 @pytest.mark.parametrize("activations", ["fp8", "unquantized"])
-def test_mxfp8(rng, activations):
-    check(rng, "auto", choices(rng, 6, 5, 2), "mxfp8", activations)
+@pytest.mark.parametrize("format", ["fp8-tensor", "mxfp8", "mxfp4", "nvfp4"])
+def test_the_other_formats(rng, format, activations):
+    check(rng, "auto", choices(rng, 6, 5, 2), format, activations, biased=True)
+
+
+def test_each_matrix_of_each_expert_has_its_own_input_scale(rng):
+    def fix(matrices):
+        scales = jnp.asarray(2 ** rng.uniform(-10, -4, (3, 5, 1, 1)), jnp.float32)  # Some saturate.
+        return [
+            dataclasses.replace(m, input_scale=s) for m, s in zip(matrices, scales, strict=True)
+        ]
+
+    check(rng, "auto", choices(rng, 6, 5, 2), "fp8-tensor", change=fix)
+
+
+def test_one_matrix_left_unquantized(rng):
+    down = layer(rng, "bfloat16")[2]
+    check(rng, "auto", choices(rng, 6, 5, 2), change=lambda matrices: [*matrices[:2], down])
+
+
+@pytest.mark.parametrize(
+    ("format", "activations"), [("fp8-block", "fp8"), ("bfloat16", "unquantized")]
+)
+@pytest.mark.parametrize("tokens", [2, 6])
+def test_biases_and_partial_blocks(rng, backend, format, activations, tokens):
+    ids = choices(rng, tokens, 5, 3)
+    ids[0, 1] = -1
+    sizes = {"hidden": 256, "width": 128} if backend == "mosaic" else {"hidden": 144, "width": 192}
+    check(rng, backend, ids, format, activations, biased=True, **sizes)
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_an_output_bias_is_weighted_and_added_once(backend, tokens):
+    zeros, ids = jnp.zeros((2, 128, 128), jnp.bfloat16), jnp.tile(jnp.arange(2), (tokens, 1))
+    x, weights = (
+        jnp.ones((tokens, 128), jnp.bfloat16),
+        jnp.tile(jnp.array([0.25, 0.75]), (tokens, 1)),
+    )
+    biases = [jnp.ones((2, 128))] * 3
+    assert (
+        experts(x, ids, weights, zeros, zeros, zeros, biases=biases, backend=backend) == 1
+    ).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_power_of_two_activation_scales(rng, backend, tokens):
+    def mark(matrices):
+        return [dataclasses.replace(m, power_of_two=True) for m in matrices]
+
+    check(rng, backend, choices(rng, tokens, 5, 2), change=mark, width=128)
+
+
+def test_weights_on_the_inputs(rng, backend):
+    options = {"weigh_input": True}
+    check(
+        rng, backend, choices(rng, 3, 5, 2), "bfloat16", "unquantized", options=options, width=128
+    )
 
 
 def test_every_token_on_one_expert(rng, backend):
@@ -109,5 +174,5 @@ def test_bad_arguments_are_named(rng):
     args = arrays.tokens(rng, 2, 256, "bfloat16"), jnp.zeros((2, 3), jnp.int32), jnp.ones((2, 3))
     with pytest.raises(ArgumentError, match=r"down \[E, H, I\]"):
         experts(*args, gate, up, up)
-    with pytest.raises(ArgumentError, match="up is bfloat16, but gate is fp8-block"):
-        experts(*args, gate, layer(rng, "bfloat16")[1], down)
+    with pytest.raises(ArgumentError, match="biases must have shapes"):
+        experts(*args, gate, up, down, biases=[jnp.ones((5, 384))] * 3)

@@ -4,6 +4,7 @@ import pytest
 from moejax_kernels import QuantizedArray, linear
 from moejax_kernels.dense import reference
 from moejax_kernels.errors import ArgumentError, BackendError
+from moejax_kernels.minifloats import FP8
 from tests.support import arrays
 
 GPU_BACKENDS = ("triton", "mosaic")
@@ -41,6 +42,24 @@ def test_a_partial_last_block_of_outputs(rng, backend, tokens):
         check(rng, backend, "fp8-block", "fp8", tokens, 201, 256)
 
 
+@pytest.mark.parametrize("format", ["fp8-block", "bfloat16"])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_nothing_past_the_end_of_a_row_is_read(backend, format, tokens):
+    if backend == "mosaic":
+        pytest.skip("it takes whole blocks alone")
+    weight = jnp.ones((2, 2880), FP8 if format == "fp8-block" else format).at[1].set(jnp.nan)
+    weight = QuantizedArray(weight, jnp.ones((1, 23))) if format == "fp8-block" else weight
+    x = jnp.ones((tokens, 2880), jnp.bfloat16).at[1:].set(jnp.nan)
+    assert linear(x, weight, backend=backend)[0, 0] == 2880
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_power_of_two_scales_keep_ones_exact(backend, tokens):
+    weight = QuantizedArray(jnp.eye(128, dtype=FP8), jnp.ones((1, 1)), power_of_two=True)
+    x = jnp.ones((tokens, 128), jnp.bfloat16).at[:, :2].set(jnp.array([500, 300], jnp.bfloat16))
+    assert linear(x, weight, backend=backend)[-1].tolist() == [512, 288, *[1] * 126]
+
+
 def test_auto_takes_any_shape(rng):
     check(rng, "auto", "fp8-block", "fp8", 3, 70, 200)
 
@@ -57,7 +76,7 @@ def test_bad_arguments_are_named(rng):
         linear(x[:, :128], weight)
     with pytest.raises(ArgumentError, match=r"scales of shape \(1, 2\)"):
         linear(x, QuantizedArray(weight.values, weight.scales.T))
-    with pytest.raises(ArgumentError, match="needs 8-bit weights"):
+    with pytest.raises(ArgumentError, match="needs quantized weights"):
         linear(x, jnp.ones((128, 256), jnp.bfloat16), activations="fp8")
     with pytest.raises(ArgumentError, match="backend must be one of"):
         linear(x, weight, backend="cutlass")

@@ -37,7 +37,7 @@ def tokens(rng, count, width, format):
 
 def weight(rng, shape, format):
     values = jnp.asarray(_uneven(rng, shape, 128) * shape[-1] ** -0.5)
-    return quantize(values, format) if "fp8" in format else values.astype(format)
+    return quantize(values, format) if "fp" in format else values.astype(format)
 
 
 def normal(rng, shape, dtype):

@@ -21,6 +21,7 @@ _TRITON_TYPES = {
     "float8_e4m3fn": "fp8e4nv",
     "int32": "i32",
     "uint8": "u8",
+    "uint16": "bf16",  # As a cache that was made on the CPU holds it.
 }
 _LAUNCH_OPTIONS = ("num_warps", "num_stages")
 _LOCK = threading.Lock()  # Triton's interpreter patches its language globally.

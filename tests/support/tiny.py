@@ -5,9 +5,10 @@ import json
 import shutil
 from pathlib import Path
 
-import jax.numpy  # noqa: F401 - gives NumPy, and so safetensors, a bfloat16.
+import jax.numpy as jnp
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors import deserialize
+from safetensors.numpy import save_file
 
 import moejax
 
@@ -32,7 +33,21 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def read_tensors(path):
+    dtypes = {
+        "BF16": jnp.bfloat16,
+        "F32": "f4",
+        "F8_E4M3": jnp.float8_e4m3fn,
+        "U8": "u1",
+        "I32": "i4",
+        "I64": "i8",
+    }
+    return {
+        name: np.frombuffer(bytearray(t["data"]), dtypes[t["dtype"]]).reshape(t["shape"])
+        for name, t in deserialize(path.read_bytes())
+    }
+
+
 def edit_tensors(path, change):
-    tensors = {name: array.copy() for name, array in load_file(path).items()}
-    change(tensors)
-    save_file(tensors, path)
+    change(tensors := read_tensors(path))
+    save_file({name: np.asarray(array) for name, array in tensors.items()}, path)

@@ -6,7 +6,15 @@ from collections.abc import Callable, Sequence
 from moejax_checkpoints.names import NameTable, Stored
 from moejax_checkpoints.settings import Settings
 from moejax_kernels import Routing
-from moejax_models.config import AttentionConfig, LayerConfig, ModelConfig, MoeConfig
+from moejax_models.config import (
+    AttentionConfig,
+    LatentConfig,
+    LayerConfig,
+    ModelConfig,
+    MoeConfig,
+    Yarn,
+    yarn_gain,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,27 +24,30 @@ class Family:
     Attributes:
         architectures: the classes that a config may name.
         prefix: what the text model's tensors start with, in checkpoints that hold more than it.
-        skipped: a regular expression for the tensors of those other parts.
+        skipped: regular expressions for the starts of those other parts' tensors.
+        stem: what the safetensors files are called.
     """
 
     architectures: tuple[str, ...]
     translate: Callable[[Settings], ModelConfig]
     names: NameTable
     prefix: str = ""
-    skipped: str | None = None
+    skipped: tuple[str, ...] = ()
+    stem: str = "model"
 
 
-def in_layer(table: dict[str, str | Stored]) -> dict[str, Stored]:
-    """A name table from names within one layer, and tensors' names without `.weight`."""
-    entries = {name: Stored(at) if isinstance(at, str) else at for name, at in table.items()}
+def in_layer(table: dict[str, str | Stored], layers: str = "model.layers") -> dict[str, Stored]:
+    """A name table from names within one layer. A string is a module with a `.weight`."""
+    entries = {
+        name: Stored(at + ".weight") if isinstance(at, str) else at for name, at in table.items()
+    }
     return {
-        "layers.{layer}." + name: dataclasses.replace(
-            at, name=f"model.layers.{{layer}}.{at.name}.weight"
-        )
+        "layers.{layer}." + name: dataclasses.replace(at, name=f"{layers}.{{layer}}.{at.name}")
         for name, at in entries.items()
     }
 
 
+NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
 NAMES = {
     "embedding": Stored("model.embed_tokens.weight"),
     "norm": Stored("model.norm.weight"),
@@ -53,13 +64,9 @@ NAMES = {
 
 
 def attention(settings: Settings, *, qk_norm: bool, partial_rope: bool = False) -> AttentionConfig:
-    """Grouped-query attention with plain RoPE, in the old or the new spelling."""
-    settings.only("attention_bias", False)
+    """Grouped-query attention with half-split RoPE."""
     settings.only("use_sliding_window", False)
-    ropes = [settings.section("rope_scaling"), settings.section("rope_parameters")]
-    for rope in ropes:
-        rope.only("rope_type", "default")
-        rope.only("type", "default")
+    rope = rope_section(settings)
     heads = settings.count("num_attention_heads")
     kv_heads = settings.count("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -67,7 +74,7 @@ def attention(settings: Settings, *, qk_norm: bool, partial_rope: bool = False) 
     head_dim = settings.count("head_dim", settings.count("hidden_size") // heads)
     if head_dim % 2 or not head_dim:
         raise settings.error("head_dim", f"and RoPE needs an even head size, not {head_dim}")
-    place = next((r for r in ropes if r.has("partial_rotary_factor")), settings)
+    place = rope if rope.has("partial_rotary_factor") else settings
     if not partial_rope:
         place.only("partial_rotary_factor", 1)
     share = place.number("partial_rotary_factor", settings.count("rotary_dim", head_dim) / head_dim)
@@ -76,15 +83,72 @@ def attention(settings: Settings, *, qk_norm: bool, partial_rope: bool = False) 
         raise place.error(
             "partial_rotary_factor", f"and RoPE cannot turn {rotary_dim} of {head_dim} channels"
         )
-    theta = next((r for r in ropes if r.has("rope_theta")), settings).number("rope_theta")
     return AttentionConfig(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         scale=head_dim**-0.5,
-        rope_theta=theta,
+        rope_theta=rope_theta(settings),
+        yarn=yarn(settings),
         qk_norm=qk_norm,
         rotary_dim=rotary_dim if rotary_dim < head_dim else None,
+    )
+
+
+def latent_attention(settings: Settings, heads_key: str, norm_eps: float) -> AttentionConfig:
+    """Latent attention with interleaved RoPE, whose frequencies the caller fills in."""
+    rotary_dim = settings.count("qk_rope_head_dim")
+    if rotary_dim % 2:
+        raise settings.error("qk_rope_head_dim", "and RoPE needs an even number")
+    head_dim = settings.count("qk_nope_head_dim") + rotary_dim
+    return AttentionConfig(
+        heads=settings.count(heads_key),
+        kv_heads=1,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        rope_theta=1e4,
+        rotary_dim=rotary_dim,
+        interleaved=True,
+        latent=LatentConfig(
+            rank=settings.count("kv_lora_rank"),
+            query_rank=settings.count("q_lora_rank", 0, 0) or None,
+            value_dim=settings.count("v_head_dim"),
+            norm_eps=norm_eps,
+        ),
+    )
+
+
+def rope_section(settings: Settings) -> Settings:
+    """RoPE's settings, in the old or the new spelling. The old one wins, as in transformers."""
+    old, new = settings.section("rope_scaling"), settings.section("rope_parameters")
+    for rope in (old, new):
+        rope.only("rope_type", "default", "yarn")
+        rope.only("type", "default", "yarn")
+    return Settings({**new.values, **old.values}, (old if old.values else new).prefix)
+
+
+def rope_theta(settings: Settings) -> float:
+    rope = rope_section(settings)
+    return (rope if rope.has("rope_theta") else settings).number("rope_theta")
+
+
+def yarn(settings: Settings) -> Yarn | None:
+    rope = rope_section(settings)
+    if "yarn" not in (rope.values.get("rope_type"), rope.values.get("type")):
+        return None
+    rope.only("llama_4_scaling_beta", 0)
+    factor = rope.number("factor")
+    weights = [rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim")]
+    above, below = (yarn_gain(factor, weight) for weight in (weights if all(weights) else (1, 0)))
+    return Yarn(
+        factor=factor,
+        context=rope.count(
+            "original_max_position_embeddings", settings.count("max_position_embeddings")
+        ),
+        beta_fast=rope.number("beta_fast", 32),
+        beta_slow=rope.number("beta_slow", 1),
+        truncate=rope.flag("truncate", True),
+        magnitude=rope.number("attention_factor", above / below),
     )
 
 
@@ -98,12 +162,15 @@ def moe(settings: Settings, experts_key: str, width_key: str, *, renormalize: bo
 
 
 def refuse_variants(settings: Settings) -> None:
-    """For a family whose every layer has full attention and the plain SwiGLU."""
+    """For a family whose every layer has full attention, the plain SwiGLU and no biases."""
+    settings.only("attention_bias", False)
     settings.only("hidden_act", "silu")
     settings.only("layer_types", ["full_attention"] * settings.count("num_hidden_layers"))
 
 
-def model(settings: Settings, family: str, layers: Sequence[LayerConfig]) -> ModelConfig:
+def model(
+    settings: Settings, family: str, layers: Sequence[LayerConfig], norm_eps: float = 1e-6
+) -> ModelConfig:
     """The decoder around `layers`."""
     return ModelConfig(
         family=family,
@@ -111,6 +178,6 @@ def model(settings: Settings, family: str, layers: Sequence[LayerConfig]) -> Mod
         hidden_size=settings.count("hidden_size"),
         layers=tuple(layers),
         max_context=settings.count("max_position_embeddings"),
-        norm_eps=settings.number("rms_norm_eps", 1e-6),
+        norm_eps=settings.number("rms_norm_eps", norm_eps),
         tied_head=settings.flag("tie_word_embeddings", False),
     )

@@ -26,8 +26,8 @@ def translate(settings: Settings) -> ModelConfig:
 NAMES = common.NAMES | common.in_layer(
     {
         "moe.router": "block_sparse_moe.router.layer",
-        "moe.experts.gate": Stored("block_sparse_moe.input_linear", part=0, parts=2),
-        "moe.experts.up": Stored("block_sparse_moe.input_linear", part=1, parts=2),
+        "moe.experts.gate": Stored("block_sparse_moe.input_linear.weight", part=0, parts=2),
+        "moe.experts.up": Stored("block_sparse_moe.input_linear.weight", part=1, parts=2),
         "moe.experts.down": "block_sparse_moe.output_linear",
     }
 )

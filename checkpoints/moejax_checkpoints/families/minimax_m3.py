@@ -13,8 +13,7 @@ from moejax_models.config import IndexerConfig, LayerConfig, MlpConfig, ModelCon
 
 
 def translate(settings: Settings) -> ModelConfig:
-    if settings.has("text_config"):
-        settings = settings.section("text_config")
+    settings = settings.text()
     for key, value in _FIXED.items():
         settings.only(key, value)
     sparse, count = settings.section("sparse_attention_config"), settings.count("num_hidden_layers")
@@ -33,7 +32,7 @@ def translate(settings: Settings) -> ModelConfig:
     swiglu = Swiglu(
         alpha=settings.number("swiglu_alpha", 1.702),
         limit=settings.number("swiglu_limit", 7),
-        offset=1,
+        offset=1.0,
     )
     moe = common.moe(settings, "num_local_experts", "intermediate_size", renormalize=True)
     scale = settings.number("routed_scaling_factor", 2)
@@ -66,6 +65,7 @@ _FIXED = {
     "scoring_func": "sigmoid",
     "use_routing_bias": True,
     "n_shared_experts": 1,
+    "attention_bias": False,
     "attention_output_gate": False,
 }
 _KINDS = {
@@ -113,17 +113,18 @@ def _indexer(settings: Settings, sparse: Settings, kv_heads: int, rotary_dim: in
 
 
 _MOE = "block_sparse_moe"
-_MATRICES = {"gate": "w1", "up": "w3", "down": "w2"}
 NAMES = common.NAMES | common.in_layer(
     {
         **{f"attention.indexer.{x}": f"self_attn.index_{x}_proj" for x in "qk"},
         **{f"attention.indexer.{x}_norm": f"self_attn.index_{x}_norm" for x in "qk"},
         "moe.router": f"{_MOE}.gate",
-        **{f"moe.experts.{x}": f"{_MOE}.experts.{{expert}}.{w}" for x, w in _MATRICES.items()},
-        **{f"moe.shared.{x}": f"{_MOE}.shared_experts.{x}_proj" for x in _MATRICES},
+        "moe.selection_bias": Stored(f"{_MOE}.e_score_correction_bias"),
+        **{
+            f"moe.experts.{x}": f"{_MOE}.experts.{{expert}}.{w}" for x, w in common.NUMBERED.items()
+        },
+        **{f"moe.shared.{x}": f"{_MOE}.shared_experts.{x}_proj" for x in common.NUMBERED},
     }
 )
-NAMES["layers.{layer}.moe.bias"] = Stored(f"model.layers.{{layer}}.{_MOE}.e_score_correction_bias")
 
 FAMILY = common.Family(
     (
@@ -134,5 +135,5 @@ FAMILY = common.Family(
     translate,
     NAMES,
     prefix="language_model.",
-    skipped=r"(vision_tower|multi_modal_projector|patch_merge_mlp)\.|.*mtp\.",
+    skipped=(r"(vision_tower|multi_modal_projector|patch_merge_mlp)\.", r".*mtp\."),
 )

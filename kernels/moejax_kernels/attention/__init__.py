@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from moejax_kernels import backends
-from moejax_kernels.errors import ArgumentError
+from moejax_kernels.errors import ArgumentError, check_integer
+from moejax_kernels.minifloats import FP8
 from moejax_kernels.paging import KVCache, RaggedBatch, check_batch
-from moejax_kernels.quantized import FP8
 
 
 def paged_attention(
@@ -17,6 +17,8 @@ def paged_attention(
     batch: RaggedBatch,
     *,
     scale: float | None = None,
+    window: int | None = None,
+    sinks: jax.Array | None = None,
     backend: str = "auto",
 ) -> jax.Array:
     """Attends from each new token to its own sequence, up to and including itself.
@@ -28,15 +30,24 @@ def paged_attention(
         cache: holds every token of the batch, the new ones included.
         batch: which rows of `q` and which pages belong to each sequence.
         scale: multiplies the logits; `D ** -0.5` by default.
+        window: if given, a token sees only this many, itself included.
+        sinks: float32 [heads], a logit a head that joins the softmax unscaled, with no value.
         backend: "auto", "triton" or "xla".
 
     Returns:
         [T, heads, D] in `q`'s dtype, with zeros in padding rows.
     """
     check(q, cache, batch)
+    if window is not None:
+        check_integer("window", window, 1)
+        window = min(int(window), 2**30)  # Positions are int32.
+    if sinks is not None and (sinks.shape, sinks.dtype) != (q.shape[1:2], jnp.float32):
+        raise ArgumentError(
+            f"sinks must be float32 {q.shape[1:2]}; got {sinks.dtype} {sinks.shape}"
+        )
     name = choose(q.dtype, q.shape[2], cache.keys.shape[2], backend).backend
     attend = importlib.import_module(f"{__name__}.{name}").attend
-    return attend(q, cache, batch, resolve_scale(q, scale))
+    return attend(q, cache, batch, sinks, resolve_scale(q, scale), window)
 
 
 def choose(dtype: jnp.dtype, head_dim: int, page_size: int, backend: str) -> backends.Choice:
@@ -68,6 +79,11 @@ def check(q: jax.Array, cache: KVCache, batch: RaggedBatch) -> None:
             "attention takes q [T, heads, D] and keys and values [pages, KV heads, page size, D], "
             f"with heads a multiple of KV heads; got {q.shape}, {shape} and {cache.values.shape}"
         )
+    check_cache(q, cache, batch)
+
+
+def check_cache(q: jax.Array, cache: KVCache, batch: RaggedBatch) -> None:
+    """The part of `check` that does not depend on the heads' shapes."""
     if (cache.dtype == FP8) != (cache.scales is not None):
         raise ArgumentError("a cache has scales if it is FP8, and only then")
     if cache.dtype not in (q.dtype, FP8):

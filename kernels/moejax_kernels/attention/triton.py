@@ -27,6 +27,8 @@ from moejax_kernels.attention.triton_parts import (
 )
 from moejax_kernels.paging import KVCache, RaggedBatch, most_tiles
 
+_LOG2_E = tl.constexpr(LOG2_E)
+
 
 @triton.jit
 def attend_pages(
@@ -34,6 +36,7 @@ def attend_pages(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -48,6 +51,7 @@ def attend_pages(
     D: tl.constexpr,
     PAGE: tl.constexpr,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -67,26 +71,38 @@ def attend_pages(
     q = tl.load(q_ptr + row[:, None] * D + channel, real[:, None], 0.0)
 
     seen = tl.maximum(start + count, 0)
+    oldest = 0 if WINDOW is None else tl.maximum(start + 1 - WINDOW, 0)
     steps = (seen + KEYS - 1) // KEYS
-    share = (steps + SPLITS - 1) // SPLITS
-    low, high = split * share, tl.minimum(split * share + share, steps)
+    share = (steps - oldest // KEYS + SPLITS - 1) // SPLITS
+    low = oldest // KEYS + split * share
+    high = tl.minimum(low + share, steps)
     diagonal = tl.maximum(low, tl.minimum(high, (start + 1) // KEYS))
 
     key_scale, value_scale = load_scales(scales_ptr)
     top = tl.full((ROWS,), MASKED, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, D), tl.float32)
+    if sinks_ptr is not None:  # The first split starts from the sink.
+        sink = tl.load(sinks_ptr + kv_head * GROUP + tl.arange(0, ROWS) % GROUP) * _LOG2_E
+        top = tl.where(split == 0, tl.maximum(top, sink), top)
+        total = tl.where(split == 0, 1.0, total)
     within = tl.arange(0, KEYS)[:, None] * D + channel
-    # First the steps that every row sees whole, then the few that need a mask.
-    for masked in tl.static_range(2):
+    # First the steps that every row sees whole, then those that need a mask. With a window, all do.
+    if WINDOW is not None:
+        diagonal = low
+    for masked in tl.static_range(0 if WINDOW is None else 1, 2):
         for step in range(diagonal if masked else low, high if masked else diagonal):
             page = tl.load(table_ptr + sequence * P + step * KEYS // PAGE).to(tl.int64)
             at = ((page * KV_HEADS + kv_head) * PAGE + step * KEYS % PAGE) * D
             logits = tl.dot(q, tl.trans(tl.load(k_ptr + at + within).to(q.dtype)))
             if masked:
                 key = step * KEYS + tl.arange(0, KEYS)
-                logits = tl.where(key[None, :] <= start + token[:, None], logits, -float("inf"))
-                v = tl.load(v_ptr + at + within, key[:, None] < seen, 0.0)
+                visible, needed = key[None, :] <= start + token[:, None], key < seen
+                if WINDOW is not None:
+                    visible &= key[None, :] > start + token[:, None] - WINDOW
+                    needed &= key >= oldest
+                logits = tl.where(visible, logits, -float("inf"))
+                v = tl.load(v_ptr + at + within, needed[:, None], 0.0)
             else:
                 v = tl.load(v_ptr + at + within)
             top, total, out = softmax_step(
@@ -104,18 +120,25 @@ def pick_config(rows: float) -> Config:
     return Config(128, 128, 8, 2) if large else Config(64, 64, 4, 2)
 
 
-@functools.partial(jax.jit, static_argnames="scale")
-def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> jax.Array:
-    """q [T, heads, D] -> [T, heads, D]."""
+@functools.partial(jax.jit, static_argnames=("scale", "window"))
+def attend(
+    q: jax.Array,
+    cache: KVCache,
+    batch: RaggedBatch,
+    sinks: jax.Array | None,
+    scale: float,
+    window: int | None,
+) -> jax.Array:
+    """q [T, heads, D], sinks [heads] -> [T, heads, D]."""
     tokens, heads, width = q.shape
     _, kv_heads, page_size, _ = cache.keys.shape
     group, (sequences, pages) = heads // kv_heads, batch.page_table.shape
     config = pick_config(tokens * group / sequences)
     rows = max(config.rows, triton.next_power_of_2(group))
     programs = most_tiles(batch, tokens, rows // group) * kv_heads
-    splits = min(
-        triton.next_power_of_2(triton.cdiv(2 * backends.required_gpu().cores, programs)), 32
-    )
+    most_splits = min(window // 256 + 1, 32) if window else 32
+    wanted = triton.cdiv(2 * backends.required_gpu().cores, programs)
+    splits = triton.next_power_of_2(min(wanted, most_splits))
     parts = triton_launch.call(
         attend_pages,
         (programs, splits),
@@ -123,6 +146,7 @@ def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> ja
         cache.keys,
         cache.values,
         cache.scales,
+        sinks,
         batch.starts,
         batch.lengths,
         batch.page_table,
@@ -134,10 +158,11 @@ def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> ja
         D=width,
         PAGE=page_size,
         SCALE=scale * LOG2_E,
+        WINDOW=window,
         ROWS=rows,
         KEYS=math.gcd(config.keys, page_size),
         SPLITS=splits,
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    return merge(*parts, q)
+    return merge(parts, q)

@@ -119,8 +119,9 @@ def split_results(q: jax.Array, splits: int) -> tuple[jax.ShapeDtypeStruct, jax.
     )
 
 
-def merge(parts: jax.Array, log_weights: jax.Array, like: jax.Array) -> jax.Array:
+def merge(results: tuple[jax.Array, jax.Array], like: jax.Array) -> jax.Array:
     """Joins attention over disjoint keys: parts [T, heads, S, D], log2 sums [T, heads, S]."""
+    parts, log_weights = results
     tokens, heads, splits, width = parts.shape
     if splits == 1:
         return parts.reshape(like.shape)

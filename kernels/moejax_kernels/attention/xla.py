@@ -10,15 +10,22 @@ from jax.typing import DTypeLike
 
 from moejax_kernels.paging import KVCache, RaggedBatch, cache_scales, cut_tiles, read_tokens
 
-_KEYS_A_STEP = 128
+KEYS_A_STEP = 128
 _MASKED = -1e30  # Finite, so that a row with nothing to see yet gives no NaN.
 
 Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, sum and weighted values.
 
 
-@functools.partial(jax.jit, static_argnames="scale")
-def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> jax.Array:
-    """q [T, heads, D] -> [T, heads, D]."""
+@functools.partial(jax.jit, static_argnames=("scale", "window"))
+def attend(
+    q: jax.Array,
+    cache: KVCache,
+    batch: RaggedBatch,
+    sinks: jax.Array | None,
+    scale: float,
+    window: int | None,
+) -> jax.Array:
+    """q [T, heads, D], sinks [heads] -> [T, heads, D]."""
     (_, heads, width), dtype = q.shape, q.dtype
     kv_heads, (key_scale, value_scale) = cache.keys.shape[1], cache_scales(cache)
 
@@ -27,23 +34,25 @@ def attend(q: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float) -> ja
     ) -> jax.Array:
         grouped = q.reshape(len(q), kv_heads, -1, width).swapaxes(0, 1)
         q = grouped.reshape(kv_heads, -1, width)
+        oldest = jnp.maximum(position[0] + 1 - window, 0) if window else 0
 
         def add_keys(step: jax.Array, state: Softmax) -> Softmax:
-            key, head = (
-                step * _KEYS_A_STEP + jnp.arange(_KEYS_A_STEP),
-                jnp.arange(kv_heads)[:, None],
-            )
+            key, head = step * KEYS_A_STEP + jnp.arange(KEYS_A_STEP), jnp.arange(kv_heads)[:, None]
             k, v = (read_tokens(a, batch, sequence, head, key) for a in (cache.keys, cache.values))
-            v = jnp.where(key[:, None] < seen, v, 0)
-            visible = key <= position.repeat(heads // kv_heads)[:, None]
+            v = jnp.where(((key >= oldest) & (key < seen))[:, None], v, 0)
+            age = position.repeat(heads // kv_heads)[:, None] - key
+            visible = (age >= 0) & (age < window) if window else age >= 0
             logits = contract("gqd,gkd->gqk", q, k, dtype) * (scale * key_scale)
             return softmax_step(
                 state, logits, visible, lambda p: contract("gqk,gkd->gqd", p, v, dtype)
             )
 
-        state = lax.fori_loop(
-            0, -(-seen // _KEYS_A_STEP), add_keys, softmax_start(q.shape[:2], width)
-        )
+        top, total, out = softmax_start(q.shape[:2], width)
+        if sinks is not None:
+            each_row = jnp.tile(sinks.reshape(kv_heads, -1, 1), (1, len(position), 1))
+            top, total = jnp.maximum(top, each_row), total + 1
+        steps = oldest // KEYS_A_STEP, -(-seen // KEYS_A_STEP)
+        state = lax.fori_loop(*steps, add_keys, (top, total, out))
         out = softmax_finish(state) * value_scale
         return out.reshape(grouped.shape).swapaxes(0, 1).reshape(-1, heads, width)
 
@@ -79,6 +88,8 @@ def each_tile(
 def contract(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """An einsum of operands rounded to `dtype`, summed in float32."""
     a, b = a.astype(dtype), b.astype(dtype)
+    if jax.default_backend() == "cpu":  # It has bfloat16 products for only some layouts.
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     precision = "highest" if dtype == jnp.float32 else None
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 

@@ -7,13 +7,7 @@ import jax.numpy as jnp
 
 from moejax_kernels import backends, gemm
 from moejax_kernels.errors import ArgumentError
-from moejax_kernels.quantized import (
-    QuantizedArray,
-    Weight,
-    check_weight,
-    format_of,
-    uses_fp8_activations,
-)
+from moejax_kernels.quantized import QuantizedArray, Weight, check_weight, fp8_inputs
 
 # Below this, the Mosaic kernel has too few 128 x 256 tiles to fill the GPU.
 _MOSAIC_OUTPUTS = 96 * 128 * 256
@@ -27,20 +21,20 @@ def linear(
     Args:
         x: bfloat16 or float32 [T, K].
         weight: [N, K], quantized or in `x`'s dtype.
-        activations: "fp8" rounds `x` to FP8 row by row, in blocks as wide as the weight's, and
-            "unquantized" leaves it. "auto" is "fp8" for quantized weights.
+        activations: "fp8" rounds `x` to FP8 by the rule of the weight's format, and "unquantized"
+            leaves it. "auto" is "fp8" for 8-bit weights that are not `weight_only`.
         backend: "auto", "mosaic", "triton" or "xla".
 
     Returns:
         [T, N] in `x`'s dtype.
     """
+    check_weight("weight", weight, x.dtype)
     if x.ndim != 2 or len(weight.shape) != 2 or x.shape[1] != weight.shape[1] or not x.size:
         raise ArgumentError(
             f"linear takes x [T, K] and weight [N, K]; got {x.shape} and {weight.shape}"
         )
-    check_weight("weight", weight, x.dtype)
     name = choose(len(x), x.dtype, weight, activations, backend).backend
-    fp8 = uses_fp8_activations(format_of(weight), activations)
+    (fp8,) = fp8_inputs([weight], activations)
     return importlib.import_module(f"{__name__}.{name}").linear(x, weight, fp8)
 
 
@@ -48,8 +42,7 @@ def choose(
     tokens: int, dtype: jnp.dtype, weight: Weight, activations: str, backend: str
 ) -> backends.Choice:
     """The backend that `linear` uses for `tokens` rows."""
-    fp8 = uses_fp8_activations(format_of(weight), activations)
-    obstacles = gemm.obstacles(dtype, [weight], fp8) | {"xla": None}
+    obstacles = gemm.obstacles(dtype, [weight], fp8_inputs([weight], activations)) | {"xla": None}
     if not isinstance(weight, QuantizedArray):
         order, why = ("xla", "mosaic", "triton"), "the vendor's library is best when unquantized"
     elif tokens >= gemm.MOSAIC_TILE and tokens * weight.shape[0] >= _MOSAIC_OUTPUTS:

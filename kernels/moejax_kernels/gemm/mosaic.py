@@ -20,9 +20,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moejax_kernels import backends
 from moejax_kernels.gemm import MOSAIC_TILE as TILE
-from moejax_kernels.gemm import Rows, Tiles, operands
+from moejax_kernels.gemm import Matrix, Rows, Tiles
+from moejax_kernels.minifloats import FP8_MAX
 from moejax_kernels.mosaic_parts import Ref, across, product, swizzled, zeros
-from moejax_kernels.quantized import AMAX_FLOOR, FP8_MAX, Weight
+from moejax_kernels.rounding import AMAX_FLOOR
 from moejax_kernels.swiglu import Swiglu, activate
 
 HALF = TILE // 2
@@ -30,15 +31,20 @@ STAGES = 4  # Four slots of 48 KB and the output's staging fill the 227 KB of sh
 
 
 def grouped_gemm(
-    x: Rows, weight: Weight, up: Weight | None, tiles: Tiles, swiglu: Swiglu = Swiglu()
+    x: Rows,
+    weight: Matrix,
+    up: Matrix | None,
+    tiles: Tiles,
+    swiglu: Swiglu = Swiglu(),
+    scaling: str | None = None,
 ) -> Rows:
     """Multiplies each 128 rows of `x` [R, K] by their expert of `weight` [E, N, K] -> [R, N].
 
-    With `up`, the result is SwiGLU of the two products, quantized if `x` is; otherwise it is
-    bfloat16. Padding rows give padding rows, whatever they hold.
+    With `up`, the result is SwiGLU of the two products, quantized by `scaling` if `x` is; otherwise
+    it is bfloat16. Padding rows give padding rows, whatever they hold.
     """
-    rows, n, dtype = len(x.values), weight.shape[1], x.values.dtype
-    matrices = [operands(w) for w in (weight, up) if w is not None]
+    rows, n, dtype = len(x.values), weight.values.shape[1], x.values.dtype
+    matrices = [weight] if up is None else [weight, up]
     fp8, gated = x.scales is not None, up is not None
     panels = 2 if gated or n % (2 * TILE) == 0 else 1
     depth = 128 // dtype.itemsize  # The widest swizzle, and for FP8 one scale group.
@@ -49,7 +55,7 @@ def grouped_gemm(
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         arguments = jax.tree.unflatten(structure, refs[: len(inputs)])
-        _Block(*arguments, swiglu=swiglu, out=refs[len(inputs) :], **scratch).run()
+        _Block(*arguments, swiglu=swiglu, scaling=scaling, out=refs[len(inputs) :], **scratch).run()
 
     values, *scales = plgpu.kernel(
         body,
@@ -78,12 +84,12 @@ class _Block:
     """The kernel's body: the references that its phases share, and a method for each phase."""
 
     def __init__(
-        self, x: Rows, matrices: list[tuple[Ref, Ref]], expert: Ref, used: Ref, *, swiglu: Swiglu,
-        out: tuple[Ref, ...], x_slots: Ref, w_slots: Ref, staging: Ref,
+        self, x: Rows, matrices: list[Ref], expert: Ref, used: Ref, *, swiglu: Swiglu,
+        scaling: str | None, out: tuple[Ref, ...], x_slots: Ref, w_slots: Ref, staging: Ref,
         full: list[Ref], empty: Ref,
     ) -> None:  # fmt: skip
         self.x: Ref = x
-        self.swiglu = swiglu
+        self.swiglu, self.scaling = swiglu, scaling
         self.matrices, self.expert, self.used, self.out = matrices, expert, used, out
         self.x_slots, self.w_slots = x_slots, w_slots
         self.staging, self.full, self.empty = staging, full, empty
@@ -111,7 +117,7 @@ class _Block:
     def each_tile(self, phase: Callable[..., None]) -> None:
         """Calls `phase(slot_of_step, expert, row_tile, panels)` for each tile of this block.
 
-        A panel is (values, scales, column tile). Columns vary fastest, so the tiles of one expert
+        A panel is (matrix, column tile). Columns vary fastest, so the tiles of one expert
         run at the same time and share its weights in L2.
         """
         core, cores = lax.axis_index("core"), backends.required_gpu().cores
@@ -122,7 +128,7 @@ class _Block:
         def _(turn: jax.Array) -> None:
             index = turn * cores + core
             row, column = lax.div(index, columns), lax.rem(index, columns) * span
-            panels = [(*matrix, column + i) for matrix in self.matrices for i in range(span)]
+            panels = [(matrix, column + i) for matrix in self.matrices for i in range(span)]
             phase(
                 lambda step: lax.rem(turn * self.steps + step, STAGES),
                 self.expert[row], row, panels,
@@ -137,21 +143,30 @@ class _Block:
             plgpu.barrier_wait(self.empty.at[slot])
             x = self.x.values.at[rows, depth]
             plgpu.copy_gmem_to_smem(x, self.x_slots.at[slot], self.full[0].at[slot])
-            for i, (values, _, column) in enumerate(panels):
-                w = values.at[expert, pl.ds(column * TILE, TILE), depth]
+            for i, (matrix, column) in enumerate(panels):
+                w = matrix.values.at[expert, pl.ds(column * TILE, TILE), depth]
                 plgpu.copy_gmem_to_smem(w, self.w_slots.at[slot, i], self.full[i].at[slot])
 
     def compute(self, slot_of: Any, expert: jax.Array, row: jax.Array, panels: list[Any]) -> None:
         rows = pl.ds(row * TILE + self.warpgroup * HALF, HALF)
         totals = self.sum_fp8(slot_of, expert, rows, panels) if self.fp8 else self.sum_bf16(slot_of)
+        for i, (matrix, column) in enumerate(panels):
+            if matrix.bias is not None:
+                bias = matrix.bias.at[expert, pl.ds(column * TILE, TILE)]
+                bias = plgpu.load(bias, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+                totals[i] += lax.broadcast_in_dim(bias, (HALF, TILE), (1,))
         if self.gated:
             total = activate(totals[0], totals[1], self.swiglu)
             if self.fp8:
-                scale = jnp.maximum(jnp.abs(total).max(1), AMAX_FLOOR) * (1 / FP8_MAX)
-                self.out[1][panels[0][2], rows] = scale
+                amax = jnp.maximum(jnp.abs(total).max(1), AMAX_FLOOR)
+                scale = amax * (1 / FP8_MAX)
+                if self.scaling == "power":  # Rounded up in the bits: 448 is 1.75 * 2 ** 8.
+                    bits = lax.bitcast_convert_type(amax, jnp.int32) + (0x1FFFFF - (8 << 23))
+                    scale = lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)
+                self.out[1][panels[0][1], rows] = scale
                 total *= across(1 / scale, TILE)
             totals = [total]
-        for total, (_, _, column) in zip(totals, panels, strict=False):
+        for total, (_, column) in zip(totals, panels, strict=False):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             self.staging[self.warpgroup] = total.astype(self.staging.dtype)
             plgpu.commit_smem()
@@ -168,7 +183,7 @@ class _Block:
         def read_scales(step: Any) -> list[jax.Array]:
             layout = plgpu.Layout.WGMMA.reduce(1)
             x_scale = plgpu.load(self.x.scales.at[step, rows], layout=layout, optimized=False)
-            return [x_scale, *(scales[expert, column, step] for _, scales, column in panels)]
+            return [x_scale, *(matrix.scales[expert, column, step] for matrix, column in panels)]
 
         def add_step(step: jax.Array, state: Any) -> Any:
             slot, (totals, (x_scale, *w_scales)) = slot_of(step), state

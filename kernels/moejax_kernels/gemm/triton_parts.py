@@ -5,18 +5,23 @@ import math
 import triton
 import triton.language as tl
 
-from moejax_kernels import quantized
+from moejax_kernels import minifloats, quantized, rounding
 from moejax_kernels.swiglu import Swiglu
 
 GROUP = tl.constexpr(quantized.GROUP)
-_AMAX_FLOOR = tl.constexpr(quantized.AMAX_FLOOR)
-_INVERSE_MAX = tl.constexpr(1 / quantized.FP8_MAX)
+_AMAX_FLOOR = tl.constexpr(rounding.AMAX_FLOOR)
+_INVERSE_MAX = tl.constexpr(1 / minifloats.FP8_MAX)
 
 
 @triton.jit
-def to_fp8(x: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def to_fp8(x: tl.tensor, AXIS: tl.constexpr, SCALING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Quantizes float32 `x`, 128 long on AXIS -> E4M3 values, and scales without that axis."""
-    scale = tl.maximum(tl.max(tl.abs(x), AXIS), _AMAX_FLOOR) * _INVERSE_MAX
+    amax = tl.maximum(tl.max(tl.abs(x), AXIS), _AMAX_FLOOR)
+    if SCALING == "power":  # Rounded up in the bits: 448 is 1.75 * 2 ** 8.
+        exponent = ((amax.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
+        scale = (exponent << 23).to(tl.float32, bitcast=True)
+    else:
+        scale = amax * _INVERSE_MAX
     return (x / tl.expand_dims(scale, AXIS)).to(tl.float8e4nv), scale  # The cast saturates.
 
 

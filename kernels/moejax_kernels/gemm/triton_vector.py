@@ -13,9 +13,8 @@ import triton
 import triton.language as tl
 
 from moejax_kernels import triton_launch
-from moejax_kernels.gemm import operands
+from moejax_kernels.gemm import Matrix
 from moejax_kernels.gemm.triton_parts import GROUP, activate, swiglu_constants, to_fp8
-from moejax_kernels.quantized import Weight
 from moejax_kernels.swiglu import Swiglu
 
 
@@ -40,12 +39,31 @@ def _product(
 
 
 @triton.jit
+def _add_bias(
+    out: tl.tensor, bias_ptr: tl.tensor, expert_ptr: tl.tensor, mix_ptr: tl.tensor, row: tl.tensor,
+    output: tl.tensor, E: tl.constexpr, N: tl.constexpr, FAN_IN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Adds the bias of each of the row's experts, weighted as its product is."""
+    if bias_ptr is not None:
+        for choice in tl.static_range(FAN_IN):
+            expert = tl.load(expert_ptr + row * FAN_IN + choice)
+            live = (expert >= 0) & (expert < E)
+            bias = tl.load(bias_ptr + expert * N + output, live, 0.0)
+            if mix_ptr is not None:
+                bias *= tl.load(mix_ptr + row * FAN_IN + choice, live, 0.0)
+            out += bias
+    return out
+
+
+@triton.jit
 def vector_gemm(
     x_ptr: tl.tensor,
     w_ptr: tl.tensor,
     w_scale_ptr: tl.tensor,
+    w_bias_ptr: tl.tensor,
     up_ptr: tl.tensor,
     up_scale_ptr: tl.tensor,
+    up_bias_ptr: tl.tensor,
     expert_ptr: tl.tensor,
     mix_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -54,7 +72,7 @@ def vector_gemm(
     K: tl.constexpr,
     FAN_OUT: tl.constexpr,
     FAN_IN: tl.constexpr,
-    FP8: tl.constexpr,
+    SCALING: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUPS: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -69,41 +87,50 @@ def vector_gemm(
     row = tl.program_id(1)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     lane = tl.arange(0, 8)[:, None] * 16 + tl.arange(0, 16)[None, :]
-    column_at = tl.minimum(column, N - 1).to(tl.int64)[:, None, None, None] * K + lane[None, None]
+    output = tl.minimum(column, N - 1).to(tl.int64)
+    column_at = output[:, None, None, None] * K + lane[None, None]
+    groups: tl.constexpr = (K + GROUP - 1) // GROUP
 
     total = tl.zeros((COLUMNS, GROUPS, 8), tl.float32)
     up = tl.zeros((COLUMNS, GROUPS, 8), tl.float32)
-    for first in range(0, FAN_IN * (K // GROUP), GROUPS):
+    for first in range(0, FAN_IN * groups, GROUPS):
         index = first + tl.arange(0, GROUPS)
-        product, group = row * FAN_IN + index // (K // GROUP), index % (K // GROUP)
-        live = index < FAN_IN * (K // GROUP)
+        product, group = row * FAN_IN + index // groups, index % groups
+        live = index < FAN_IN * groups
         expert = tl.zeros((GROUPS,), tl.int64)
         if expert_ptr is not None:
             expert = tl.load(expert_ptr + product, live, -1).to(tl.int64)
             live = (expert >= 0) & (expert < E)
         at = (expert * N * K + group * GROUP)[None, :, None, None] + column_at
-        w = tl.load(w_ptr + at, live[None, :, None, None], 0.0)
+        w_live, x_live = live[None, :, None, None], live[:, None]
+        if groups * GROUP > K:
+            w_live &= (group * GROUP)[None, :, None, None] + lane[None, None] < K
+            x_live &= (group * GROUP)[:, None] + tl.arange(0, GROUP)[None, :] < K
+        w = tl.load(w_ptr + at, w_live, 0.0)
         if up_ptr is not None:
-            w_up = tl.load(up_ptr + at, live[None, :, None, None], 0.0)
+            w_up = tl.load(up_ptr + at, w_live, 0.0)
 
         x_at = (product // FAN_OUT * K + group * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]
-        x = tl.load(x_ptr + x_at, live[:, None], 0.0)
+        x = tl.load(x_ptr + x_at, x_live, 0.0)
         factor = tl.full((GROUPS,), 1.0, tl.float32)
-        if FP8:
-            x, factor = to_fp8(x.to(tl.float32), 1)
+        if SCALING is not None:
+            x, factor = to_fp8(x.to(tl.float32), 1, SCALING)
         x = tl.reshape(x, (GROUPS, 8, 16)).to(tl.float32)
         if mix_ptr is not None:
             factor *= tl.load(mix_ptr + product, live, 0.0)
 
         block = expert * tl.cdiv(N, GROUP) + tl.program_id(0) * COLUMNS // GROUP
-        scale_at = block * (K // GROUP) + group
+        scale_at = block * groups + group
         total += _product(w, w_scale_ptr, scale_at, live, x, factor)
         if up_ptr is not None:
             up += _product(w_up, up_scale_ptr, scale_at, live, x, factor)
 
     out = tl.sum(tl.reshape(total, (COLUMNS, GROUPS * 8)), 1)
+    out = _add_bias(out, w_bias_ptr, expert_ptr, mix_ptr, row, output, E, N, FAN_IN)
     if up_ptr is not None:
-        out = activate(out, tl.sum(tl.reshape(up, (COLUMNS, GROUPS * 8)), 1), ALPHA, LIMIT, OFFSET)
+        up_out = tl.sum(tl.reshape(up, (COLUMNS, GROUPS * 8)), 1)
+        up_out = _add_bias(up_out, up_bias_ptr, expert_ptr, mix_ptr, row, output, E, N, FAN_IN)
+        out = activate(out, up_out, ALPHA, LIMIT, OFFSET)
     tl.store(out_ptr + row * N + column, out, column < N)
 
 
@@ -114,11 +141,11 @@ def pick_config(outputs: int, depth: int, gated: bool) -> Config:
 
 def multiply(
     x: jax.Array,
-    weight: Weight,
+    weight: Matrix,
     *,
-    fp8: bool,
+    scaling: str | None,
     dtype: jax.typing.DTypeLike,
-    up: Weight | None = None,
+    up: Matrix | None = None,
     swiglu: Swiglu = Swiglu(),
     experts: jax.Array | None = None,
     mix: jax.Array | None = None,
@@ -128,7 +155,7 @@ def multiply(
     Without `experts`, x [T, K] -> [T, N]. With `experts` [T, k], x [T, K] -> [T * k, N], a row
     for each choice. With `mix` [T, k] as well, x [T * k, K] -> [T, N], their weighted sum.
     """
-    n, k = weight.shape[-2:]
+    n, k = weight.values.shape[-2:]
     products = len(x) if experts is None else experts.size
     fan_in = 1 if mix is None else mix.shape[1]
     rows = products // fan_in
@@ -137,17 +164,17 @@ def multiply(
         vector_gemm,
         (triton.cdiv(n, config.columns), rows),
         x,
-        *operands(weight),
-        *((None, None) if up is None else operands(up)),
+        *weight,
+        *(up or (None,) * 3),
         experts,
         mix,
         out=jax.ShapeDtypeStruct((rows, n), jnp.dtype(dtype)),
-        E=1 if experts is None else weight.shape[0],
+        E=1 if experts is None else len(weight.values),
         N=n,
         K=k,
         FAN_OUT=products // len(x),
         FAN_IN=fan_in,
-        FP8=fp8,
+        SCALING=scaling,
         COLUMNS=config.columns,
         GROUPS=config.groups,
         **swiglu_constants(swiglu),

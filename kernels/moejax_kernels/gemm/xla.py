@@ -6,13 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moejax_kernels.quantized import (
-    QuantizedArray,
-    Weight,
-    dequantize,
-    format_of,
-    round_activations,
-)
+from moejax_kernels.quantized import QuantizedArray, Weight, dequantize
+from moejax_kernels.rounding import round_activations
 
 
 def widen(weight: Weight) -> jax.Array:
@@ -41,4 +36,8 @@ def matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 def as_input(x: jax.Array, dtype: jnp.dtype, weight: Weight, fp8: bool) -> jax.Array:
     """Rounds `x` [M, K] for a product with `weight`: to FP8, or else to `dtype`."""
-    return round_activations(x, format_of(weight)) if fp8 else x.astype(dtype)
+    return (
+        round_activations(x, weight)
+        if fp8 and isinstance(weight, QuantizedArray)
+        else x.astype(dtype)
+    )

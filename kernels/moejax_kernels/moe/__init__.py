@@ -1,5 +1,6 @@
 """The expert operation: each token through its chosen experts' MLPs, and the weighted sum."""
 
+import functools
 import importlib
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from moejax_kernels import backends, gemm
 from moejax_kernels.errors import ArgumentError
-from moejax_kernels.quantized import Weight, check_weight, format_of, uses_fp8_activations
+from moejax_kernels.quantized import Weight, check_weight, fp8_inputs
 from moejax_kernels.swiglu import Swiglu
 
 _MOSAIC_ROWS = 48  # Rows an expert above which most experts overflow Triton's 64-row tile.
@@ -22,7 +23,9 @@ def experts(
     up: Weight,
     down: Weight,
     *,
+    biases: Sequence[jax.Array] | None = None,
     swiglu: Swiglu = Swiglu(),
+    weigh_input: bool = False,
     activations: str = "auto",
     backend: str = "auto",
 ) -> jax.Array:
@@ -35,27 +38,40 @@ def experts(
         ids: int32 [T, k]. An id outside 0..E-1 marks an empty choice, which adds nothing.
         weights: float32 [T, k].
         gate, up: [E, I, H], quantized or in `x`'s dtype.
-        down: [E, H, I], in the same format.
+        down: [E, H, I], likewise.
+        biases: added to the three products: [E, I], [E, I] and [E, H].
         swiglu: the activation; `silu(gate) * up` by default.
+        weigh_input: whether a weight multiplies its expert's input, in place of its output.
         activations: as for `linear`; it applies to the inputs of both products.
         backend: "auto", "mosaic", "triton" or "xla".
 
     Returns:
         [T, H] in `x`'s dtype.
     """
-    _check(x, ids, weights, gate, up, down)
-    name = choose(ids.size, x.dtype, (gate, up, down), activations, backend).backend
-    fp8 = uses_fp8_activations(format_of(gate), activations)
-    run = importlib.import_module(f"{__name__}.{name}").experts
-    return run(x, ids.astype(jnp.int32), weights.astype(jnp.float32), gate, up, down, fp8, swiglu)
+    matrices = (gate, up, down)
+    _check(x, ids, weights, matrices, biases)
+    name = choose(ids.size, x.dtype, matrices, activations, backend).backend
+    run = functools.partial(
+        importlib.import_module(f"{__name__}.{name}").experts,
+        matrices=matrices,
+        biases=(None,) * 3 if biases is None else tuple(b.astype(jnp.float32) for b in biases),
+        fp8=fp8_inputs(matrices, activations),
+        swiglu=swiglu,
+    )
+    ids, weights = ids.astype(jnp.int32), weights.astype(jnp.float32)
+    if not weigh_input:
+        return run(x, ids, weights)
+    # Each choice becomes a token of its own.
+    rows = (x[:, None] * weights[:, :, None]).astype(x.dtype).reshape(ids.size, -1)
+    out = run(rows, ids.reshape(-1, 1), jnp.ones((ids.size, 1), jnp.float32))
+    return out.reshape(*ids.shape, -1).sum(1, jnp.float32).astype(x.dtype)
 
 
 def choose(
     pairs: int, dtype: jnp.dtype, matrices: Sequence[Weight], activations: str, backend: str
 ) -> backends.Choice:
     """The backend that `experts` uses for `pairs` (token, expert) pairs."""
-    fp8 = uses_fp8_activations(format_of(matrices[0]), activations)
-    obstacles = gemm.obstacles(dtype, matrices, fp8) | {"xla": None}
+    obstacles = gemm.obstacles(dtype, matrices, fp8_inputs(matrices, activations)) | {"xla": None}
     if pairs > _MOSAIC_ROWS * matrices[0].shape[0]:
         order, why = ("mosaic", "triton", "xla"), f"over {_MOSAIC_ROWS} rows an expert"
     else:
@@ -64,8 +80,15 @@ def choose(
 
 
 def _check(
-    x: jax.Array, ids: jax.Array, weights: jax.Array, gate: Weight, up: Weight, down: Weight
+    x: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array,
+    matrices: Sequence[Weight],
+    biases: Sequence[jax.Array] | None,
 ) -> None:
+    for name, matrix in zip(("gate", "up", "down"), matrices, strict=True):
+        check_weight(name, matrix, x.dtype)
+    gate, up, down = matrices
     fits = x.ndim == ids.ndim == 2 and len(gate.shape) == 3 and ids.size > 0
     if fits:
         count, width, hidden = gate.shape
@@ -79,7 +102,6 @@ def _check(
         )
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ArgumentError(f"ids must be integers; got {ids.dtype}")
-    for name, matrix in (("gate", gate), ("up", up), ("down", down)):
-        check_weight(name, matrix, x.dtype)
-        if format_of(matrix) != format_of(gate):
-            raise ArgumentError(f"{name} is {format_of(matrix)}, but gate is {format_of(gate)}")
+    wanted = [matrix.shape[:2] for matrix in matrices]
+    if biases is not None and [bias.shape for bias in biases] != wanted:
+        raise ArgumentError(f"biases must have shapes {wanted}; got {[b.shape for b in biases]}")

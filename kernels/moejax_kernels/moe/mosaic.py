@@ -4,7 +4,7 @@ import functools
 
 import jax
 
-from moejax_kernels.gemm import MOSAIC_TILE
+from moejax_kernels.gemm import MOSAIC_TILE, operands, scaling
 from moejax_kernels.gemm.mosaic import grouped_gemm
 from moejax_kernels.moe import grouped
 from moejax_kernels.quantized import Weight
@@ -16,12 +16,14 @@ def experts(
     x: jax.Array,
     ids: jax.Array,
     weights: jax.Array,
-    gate: Weight,
-    up: Weight,
-    down: Weight,
-    fp8: bool,
+    matrices: tuple[Weight, ...],
+    biases: tuple[jax.Array | None, ...],
+    fp8: tuple[bool, ...],
     swiglu: Swiglu,
 ) -> jax.Array:
-    """x [T, H], ids and weights [T, k], gate and up [E, I, H], down [E, H, I] -> [T, H]."""
-    gemm = functools.partial(grouped_gemm, swiglu=swiglu)
-    return grouped.run(gemm, MOSAIC_TILE, x, ids, weights, (gate, up, down), fp8)
+    """x [T, H], ids and weights [T, k], and the rest for gate, up and down -> [T, H]."""
+    rule = scaling(matrices[0], fp8[0])
+    gemm = functools.partial(grouped_gemm, swiglu=swiglu, scaling=rule)
+    return grouped.run(
+        gemm, MOSAIC_TILE, x, ids, weights, list(map(operands, matrices, biases)), rule
+    )

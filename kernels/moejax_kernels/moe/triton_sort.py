@@ -79,7 +79,7 @@ def sum_rows(
     for choice in tl.static_range(TOP):
         row = tl.load(position_ptr + token * TOP + choice).to(tl.int64)
         weight = tl.where(row >= 0, tl.load(weights_ptr + token * TOP + choice), 0.0)
-        end = tl.multiple_of(tl.where(row >= 0, H, 0), 128)
+        end = tl.multiple_of(tl.where(row >= 0, H, 0), 16)
         total += weight * tl.load(rows_ptr + row * H + channel, channel < end, 0.0)
     tl.store(out_ptr + token * H + channel, total, channel < H)
 

@@ -4,6 +4,8 @@
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +23,13 @@ def experts(
     x: jax.Array,
     ids: jax.Array,
     weights: jax.Array,
-    gate: Weight,
-    up: Weight,
-    down: Weight,
-    fp8: bool,
+    matrices: tuple[Weight, ...],
+    biases: tuple[jax.Array | None, ...],
+    fp8: tuple[bool, ...],
     swiglu: Swiglu,
 ) -> jax.Array:
-    """x [T, H], ids and weights [T, k], gate and up [E, I, H], down [E, H, I] -> [T, H]."""
-    (tokens, top_k), count, dtype = ids.shape, gate.shape[0], x.dtype
+    """x [T, H], ids and weights [T, k], and the rest for gate, up and down -> [T, H]."""
+    (tokens, top_k), count, dtype = ids.shape, matrices[0].shape[0], x.dtype
     flat = jnp.where((ids >= 0) & (ids < count), ids, count).ravel()
     order = jnp.argsort(flat)
     sizes = jnp.bincount(flat, length=count)
@@ -36,23 +37,25 @@ def experts(
     active = jnp.argsort(sizes == 0)
     tiles = _pick_tiles(tokens, ids.size / count)
     # float32, because XLA on the CPU converts a whole bfloat16 array to slice or update it.
-    inputs = as_input(x, dtype, gate, fp8).astype(jnp.float32)
+    inputs = x.astype(jnp.float32)
 
     def run_expert(index: jax.Array, out: jax.Array) -> jax.Array:
         # Tied to the loop's index, the weights are widened an expert at a time, not all up front.
-        stacks, expert = lax.optimization_barrier(((gate, up, down), active[index]))
-        matrices = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, expert, 0, False), stacks)
-        w_gate, w_up, w_down = map(widen, matrices)
+        stacks, expert = lax.optimization_barrier(((matrices, biases), active[index]))
+        mine = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, expert, 0, False), stacks)
+
+        def projection(weight: Weight, bias: jax.Array | None, fp8: bool) -> Callable[..., Any]:
+            wide, offset = widen(weight), 0 if bias is None else bias
+            return lambda rows: matmul(as_input(rows, dtype, weight, fp8), wide) + offset
+
+        gate, up, down = map(projection, *mine, fp8)
 
         def run_tile(tile: int, state: State) -> State:
             start, out = state
             row = start + jnp.arange(tile)
             pair = order.at[row].get(mode="clip")
             rows = inputs[pair // top_k]
-            hidden = activate(matmul(rows, w_gate), matmul(rows, w_up), swiglu)
-            result = (
-                matmul(as_input(hidden, dtype, down, fp8), w_down) * weights.ravel()[pair, None]
-            )
+            result = down(activate(gate(rows), up(rows), swiglu)) * weights.ravel()[pair, None]
             token = jnp.where(row < ends[expert], pair // top_k, tokens)
             return start + tile, out.at[token].add(result, mode="drop")
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from moejax_kernels import backends
-from moejax_kernels.errors import ArgumentError, check_choice
+from moejax_kernels.errors import ArgumentError, check_choice, check_integer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,18 +16,43 @@ class Routing:
 
     Attributes:
         top_k: experts a token.
-        scoring: "softmax" or "sigmoid", which turns logits into scores.
+        scoring: "softmax", "sigmoid" or "identity", which turns logits into scores.
         renormalize: whether the chosen scores are divided by their sum.
         scale: multiplies the weights.
+        groups: how many equal runs the experts are cut into.
+        top_groups: the best of those runs, from which alone a token's experts come.
+        group_rank: a run is judged by the sum of its best 1 or 2 scores, with the bias.
+        weigh_input: whether a weight multiplies its expert's input, in place of its output. It is
+            for the caller to pass on to `experts`.
     """
 
     top_k: int
     scoring: str = "softmax"
     renormalize: bool = True
     scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    group_rank: int = 2
+    weigh_input: bool = False
 
     def __post_init__(self) -> None:
-        check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
+        check_choice("scoring", self.scoring, ("softmax", "sigmoid", "identity"))
+        check_integer("top_k", self.top_k, 1)
+        check_integer("groups", self.groups, 1)
+        check_integer("top_groups", self.top_groups, 1, self.groups)
+        check_integer("group_rank", self.group_rank, 1, 2)
+
+    def check_experts(self, experts: int) -> None:
+        """Raises unless the rule can choose among this many experts."""
+        size = experts // self.groups
+        if experts % self.groups or (self.groups > 1 and size < self.group_rank):
+            raise ArgumentError(
+                f"{experts} experts do not make {self.groups} groups of {self.group_rank} or more"
+            )
+        if self.top_k > size * self.top_groups:
+            raise ArgumentError(
+                f"top_k is {self.top_k}, but {size * self.top_groups} experts can be chosen"
+            )
 
 
 def route(
@@ -45,10 +70,9 @@ def route(
         The experts, int32 [T, top_k], best first and the lower id on a tie, and their weights,
         float32 [T, top_k].
     """
-    if logits.ndim != 2 or not 1 <= routing.top_k <= logits.shape[1] or not logits.size:
-        raise ArgumentError(
-            f"route takes logits [T, E] and 1 <= top_k <= E; got {logits.shape} and {routing.top_k}"
-        )
+    if logits.ndim != 2 or not logits.size:
+        raise ArgumentError(f"route takes logits [T, E]; got {logits.shape}")
+    routing.check_experts(logits.shape[1])
     if bias is not None and (bias.shape, bias.dtype) != (logits.shape[1:], jnp.float32):
         raise ArgumentError(
             f"bias must be float32 of shape {logits.shape[1:]}; got {bias.dtype} {bias.shape}"

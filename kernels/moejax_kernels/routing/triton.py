@@ -12,6 +12,28 @@ from moejax_kernels.routing import Routing
 
 
 @triton.jit
+def _in_best_groups(
+    scores: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr,
+    KEPT: tl.constexpr, RANK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Whether each expert's group is among the KEPT best; the lower group wins a tie."""
+    own = expert // SIZE
+    worth = tl.zeros_like(scores)  # Of each expert's group.
+    for group in tl.static_range(GROUPS):
+        mine = tl.where(own == group, scores, -float("inf"))
+        best = tl.max(mine, 0)
+        if RANK == 2:
+            first = tl.min(tl.where(mine == best, expert, SIZE * GROUPS), 0)
+            best += tl.max(tl.where(expert == first, -float("inf"), mine), 0)
+        worth = tl.where(own == group, best, worth)
+    ahead = tl.zeros_like(expert)
+    for group in tl.static_range(GROUPS):
+        rival = tl.max(tl.where(own == group, worth, -float("inf")), 0)
+        ahead += ((rival > worth) | ((rival == worth) & (group < own))).to(tl.int32)
+    return ahead < KEPT
+
+
+@triton.jit
 def top_experts(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -19,7 +41,10 @@ def top_experts(
     weights_ptr: tl.tensor,
     E: tl.constexpr,
     TOP: tl.constexpr,
-    SOFTMAX: tl.constexpr,
+    SCORING: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    GROUP_RANK: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     SCALE: tl.constexpr,
     E_PADDED: tl.constexpr,
@@ -28,14 +53,20 @@ def top_experts(
     token = tl.program_id(0).to(tl.int64)
     expert = tl.arange(0, E_PADDED)
     logits = tl.load(logits_ptr + token * E + expert, expert < E, -float("inf")).to(tl.float32)
-    if SOFTMAX:
+    if SCORING == "softmax":
         scores = tl.exp(logits - tl.max(logits, 0))
         scores /= tl.sum(scores, 0)
-    else:
+    elif SCORING == "sigmoid":
         scores = tl.sigmoid(logits)
-    merit = logits
+    else:
+        scores = logits
+    merit, biased = logits, scores
     if bias_ptr is not None:
-        merit = scores + tl.load(bias_ptr + expert, expert < E, -float("inf"))
+        biased += tl.load(bias_ptr + expert, expert < E, -float("inf"))
+        merit = biased
+    if TOP_GROUPS < GROUPS:
+        kept = _in_best_groups(biased, expert, E // GROUPS, GROUPS, TOP_GROUPS, GROUP_RANK)
+        merit = tl.where(kept, merit, -float("inf"))
 
     rank = tl.full((E_PADDED,), TOP, tl.int32)
     for place in tl.static_range(TOP):
@@ -66,7 +97,10 @@ def route(
         out=(jax.ShapeDtypeStruct(shape, jnp.int32), jax.ShapeDtypeStruct(shape, jnp.float32)),
         E=experts,
         TOP=routing.top_k,
-        SOFTMAX=routing.scoring == "softmax",
+        SCORING=routing.scoring,
+        GROUPS=routing.groups,
+        TOP_GROUPS=routing.top_groups,
+        GROUP_RANK=routing.group_rank,
         RENORMALIZE=routing.renormalize,
         SCALE=float(routing.scale),
         E_PADDED=triton.next_power_of_2(experts),

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import triton
@@ -159,8 +160,10 @@ def attend(
     """q [T, heads, D], blocks [T, KV heads, k] -> [T, heads, D]."""
     (tokens, heads, width), (_, kv_heads, top_k) = q.shape, blocks.shape
     pages = (cache.keys, cache.values, cache.scales)
-    sizes = {"KV_HEADS": kv_heads, "GROUP": heads // kv_heads, "D": width, "BLOCK": block_size}
-    call = functools.partial(triton_launch.call, TOP=top_k, SCALE=scale * LOG2_E, **sizes)
+    sizes: Any = {"KV_HEADS": kv_heads, "GROUP": heads // kv_heads, "D": width, "BLOCK": block_size}
+    call: Any = functools.partial(
+        triton_launch.call, **sizes | {"TOP": top_k, "SCALE": scale * LOG2_E}
+    )
 
     def by_block(
         q: jax.Array, sources: jax.Array, targets: jax.Array
@@ -206,4 +209,4 @@ def attend(
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    return merge(*parts, q)
+    return merge(parts, q)

@@ -1,0 +1,105 @@
+"""A published checkpoint: a config in its family's spelling, and safetensors."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from moejax_checkpoints import conventions, families, matrices
+from moejax_checkpoints.checkpoint import Pending
+from moejax_checkpoints.errors import CheckpointError
+from moejax_checkpoints.files import Files
+from moejax_checkpoints.names import Finder, Stored, stored_at
+from moejax_checkpoints.settings import Settings
+from moejax_checkpoints.tensors import list_tensors
+from moejax_checkpoints.tokenizer import Tokenizer, load_tokenizer
+from moejax_kernels.quantized import Weight
+from moejax_models.weights import WeightSpec
+
+
+class Published:
+    """A `Checkpoint`."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._settings, self._family = families.identify(files)
+        self._convention = conventions.read(self._settings, files, self._family.prefix)
+        self.formats = {scheme.format for scheme in self._convention.schemes}
+        self.config = self._family.translate(self._settings)
+
+    def eos_token_ids(self) -> list[int]:
+        """generation_config.json's, or else the config's."""
+        name = "generation_config.json"
+        self._files.fetch([name])
+        generation = self._files.settings(name) if self._files.has(name) else Settings({})
+        places = (generation, self._settings, self._settings.section("text_config"))
+        return next(filter(None, (place.integers("eos_token_id") for place in places)), [])
+
+    def tokenizer(self, trust_remote_code: bool) -> Tokenizer | None:
+        return load_tokenizer(self._files, trust_remote_code, kimi=self.config.family == "kimi-k2")
+
+    def expected(self, spec: WeightSpec) -> Weight | None:
+        if spec.role != "matrix":
+            return None
+        scheme = self._convention.declared(stored_at(self._family.names, spec.name).module)
+        return scheme.outline(spec.shape) if scheme else None
+
+    def locate(self, specs: Sequence[WeightSpec]) -> dict[str, Pending]:
+        finder = self._finder()
+        if self.config.tied_head:
+            self._take_copy_of_embedding(finder)
+        found = {
+            spec.name: self._cache_scales(finder, spec)
+            if spec.role == "cache scales"
+            else matrices.locate(finder, spec, self._convention)
+            for spec in specs
+        }
+        finder.check_all_used()
+        return found
+
+    def _finder(self) -> Finder:
+        family = self._family
+        tensors = list_tensors(self._files.shards(family.stem))
+        prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
+        # DeepSeek's layers for multi-token prediction follow the model's own.
+        text = self._settings.text()
+        extra = range(text.count("num_nextn_predict_layers", 0, least=0))
+        skipped = [rf"{prefix}model\.layers\.{len(self.config.layers) + i}\." for i in extra[:64]]
+        skipped += [r".*\.rotary_emb\.inv_freq$", *family.skipped]
+        pattern = re.compile("|".join(skipped))
+        wanted = {name: tensor for name, tensor in tensors.items() if not pattern.match(name)}
+        return Finder(wanted, family.names, prefix)
+
+    def _take_copy_of_embedding(self, finder: Finder) -> None:
+        """Some tools save a tied head as well. It must be a copy."""
+        head, shape = finder.stored("head"), (self.config.vocab_size, self.config.hidden_size)
+        if finder.peek(head):
+            a, b = (finder.take(at, shape).read() for at in (head, finder.stored("embedding")))
+            if not np.array_equal(a, b):
+                complaint = f"but tensor {head.name} differs from the embedding"
+                raise self._settings.error("tie_word_embeddings", complaint)
+
+    def _cache_scales(self, finder: Finder, spec: WeightSpec) -> Pending:
+        """The scales of a layer's FP8 keys and values [2]: the checkpoint's, or else 1."""
+        layer = int(spec.name.split(".")[1])
+        attention = finder.stored(f"layers.{layer}.attention.o").module.rpartition(".")[0]
+
+        def find(*kinds: str, default: float) -> float:
+            spellings = ("{0}_proj.{0}_scale", "{}_scale", "{}_fake_quantizer.qscale_act")
+            for name in (spelling.format(kind) for kind in kinds for spelling in spellings):
+                if finder.peek(at := Stored(f"{attention}.{name}")):
+                    scale = float(finder.take(at, (), squeeze=True).read())
+                    if not 0 < scale < np.inf:
+                        raise CheckpointError(f"tensor {at.name} is {scale}, not positive")
+                    return scale
+            return default
+
+        find("q", default=1)  # Queries are never rounded here.
+        key = find("k", "kv", default=1)
+        value = find("v", default=key)
+        # A latent is a key as much as a value, and is calibrated as one.
+        latent = self.config.layers[layer].attention.latent
+        scales = np.array([key, key if latent else value], np.float32)
+        return Pending(matrices.like(scales), functools.partial(jax.device_put, scales))

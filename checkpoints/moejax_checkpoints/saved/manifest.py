@@ -1,0 +1,120 @@
+"""What moejax.json holds, and its checked translation from and to JSON."""
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from moejax_checkpoints.conventions.schemes import Scheme
+from moejax_checkpoints.errors import CheckpointError
+from moejax_checkpoints.files import MANIFEST
+from moejax_kernels.errors import ArgumentError, check_choice
+from moejax_kernels.quantized import FORMATS, Block, QuantizedArray, Weight, block_of
+from moejax_models.config import ModelConfig
+
+_PARTS = ("values", "scales", "global_scale", "input_scale")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plain:
+    """A weight that is not quantized."""
+
+    dtype: str
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.dtype, ("bfloat16", "float32"))
+
+    def outline(self, shape: tuple[int, ...]) -> Any:
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(self.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """All of a `QuantizedArray` but its arrays. `static` says that it has an input scale."""
+
+    format: str
+    block: Block
+    scale_dtype: str
+    static: bool
+    power_of_two: bool
+    weight_only: bool
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, tuple(FORMATS))
+        check_choice("scale_dtype", self.scale_dtype, FORMATS[self.format].scales)
+
+    def outline(self, shape: tuple[int, ...]) -> Any:
+        scheme = Scheme(self.format, self.block, self.static, self.power_of_two, self.weight_only)
+        like = scheme.outline(shape)
+        scales: Any = jax.ShapeDtypeStruct(like.scales.shape, jnp.dtype(self.scale_dtype))
+        return dataclasses.replace(like, scales=scales)
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    version: int
+    data: str
+    eos_token_ids: tuple[int, ...]
+    config: ModelConfig
+    weights: dict[str, Plain | Quantized]
+
+    def to_json(self) -> str:
+        def finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: "infinity" if value == math.inf else value for name, value in fields}
+
+        return json.dumps(dataclasses.asdict(self, dict_factory=finite), indent=1, allow_nan=False)
+
+
+def entry_for(weight: Weight) -> Plain | Quantized:
+    if not isinstance(weight, QuantizedArray):
+        return Plain(weight.dtype.name)
+    rounding = weight.input_scale is not None, weight.power_of_two, weight.weight_only
+    return Quantized(weight.format, block_of(weight), weight.scales.dtype.name, *rounding)
+
+
+def parts_of(weight: Weight) -> dict[str, Any]:
+    """A weight's arrays, by their names in the Orbax tree."""
+    if not isinstance(weight, QuantizedArray):
+        return {"values": weight}
+    return {name: part for name in _PARTS if (part := getattr(weight, name)) is not None}
+
+
+def from_json(kind: Any, value: Any, place: str = "") -> Any:
+    """Builds a `kind`, which is a type annotation, from a JSON value that is not trusted."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        if value is None and type(None) in arguments:
+            return None
+        # Of several classes, the first that has every field.
+        kind = next((k for k in arguments if _has_fields(k, value)), arguments[0])
+        return from_json(kind, value, place)
+    if origin is tuple and type(value) is list:
+        kinds = [arguments[0]] * len(value) if arguments[-1] is ... else arguments
+        if len(kinds) == len(value):
+            pairs = enumerate(zip(kinds, value, strict=True))
+            return tuple(from_json(k, item, f"{place}.{i}") for i, (k, item) in pairs)
+    elif origin is dict and type(value) is dict:
+        return {k: from_json(arguments[1], item, f"{place}.{k}") for k, item in value.items()}
+    elif _has_fields(kind, value):
+        hints = typing.get_type_hints(kind)
+        fields = {k: from_json(hints[k], item, f"{place}.{k}") for k, item in value.items()}
+        try:
+            return kind(**fields)
+        except (TypeError, ArgumentError) as error:
+            raise CheckpointError(f"{MANIFEST} is damaged at {place[1:]!r}: {error}") from error
+    elif kind is float and (type(value) in (int, float) or value == "infinity"):
+        return float(value)
+    elif type(value) is kind and not (kind is int and value < 0):
+        return value
+    raise CheckpointError(f"{MANIFEST} is damaged at {place[1:]!r}: {json.dumps(value):.80}")
+
+
+def _has_fields(kind: Any, value: Any) -> bool:
+    if not dataclasses.is_dataclass(kind) or type(value) is not dict:
+        return False
+    return set(value) <= {field.name for field in dataclasses.fields(kind)}

@@ -1,0 +1,109 @@
+"""Builds tokenizers from ranked byte strings: Mistral's tekken.json and Kimi's tiktoken.model.
+
+Their makers read them with a library of their own or with remote code. Both are byte-level BPE.
+"""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from moejax_checkpoints.files import Files
+
+_UPPER, _LOWER = (
+    rf"[\p{{Lm}}\p{{Lo}}\p{{M}}{case}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    for letters in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+)
+_KIMI_SPLIT = "|".join(
+    [r"\p{Han}+", *_WORDS, r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"]
+)
+_KIMI_RESERVED = 256
+
+# For a folder with no template of its own: plain turns, as from tekken version 7 on.
+_MISTRAL_CHAT = """{{ bos_token }}
+{%- for m in messages %}
+  {%- if m.tool_calls or m.role not in ('system', 'user', 'assistant')
+      or (not loop.first and m.role == loop.previtem.role) %}
+    {{- raise_exception('with no chat_template.jinja, only plain alternating turns work') }}
+  {%- elif m.role == 'system' %}[SYSTEM_PROMPT]{{ m.content }}[/SYSTEM_PROMPT]
+  {%- elif m.role == 'user' %}[INST]{{ m.content }}[/INST]
+  {%- else %}{{ m.content.rstrip(' ') }}{{ eos_token }}
+  {%- endif %}
+{%- endfor %}"""
+
+
+def tekken(files: Files) -> dict[str, Any]:
+    """The arguments of a transformers tokenizer. The special tokens come first."""
+    content = files.read_json("tekken.json")
+    config = content["config"]
+    named = {token["rank"]: token["token_str"] for token in content.get("special_tokens") or ()}
+    named = named or dict(enumerate(["<unk>", "<s>", "</s>"]))
+    specials = [named.get(i, f"<SPECIAL_{i}>") for i in range(config["default_num_special_tokens"])]
+    entries = content["vocab"][: config["default_vocab_size"] - len(specials)]
+    pieces = [base64.b64decode(entry["token_bytes"]) for entry in entries]
+    core = _bpe(pieces, config["pattern"], specials, specials_first=True)
+    core.post_processor = processors.TemplateProcessing(
+        "<s> $A", None, [("<s>", specials.index("<s>"))]
+    )
+    template = _MISTRAL_CHAT if "[SYSTEM_PROMPT]" in specials else None
+    return {"tokenizer_object": core, "bos_token": "<s>", "eos_token": "</s>"} | _chat(
+        files, template
+    )
+
+
+def kimi(files: Files) -> dict[str, Any]:
+    """The arguments of a transformers tokenizer. The special tokens come last."""
+    config = files.read_json("tokenizer_config.json")
+    lines = [
+        line.split() for line in files.read_text("tiktoken.model").splitlines() if line.strip()
+    ]
+    ranked = {int(rank): base64.b64decode(piece) for piece, rank in lines}
+    pieces = [ranked[rank] for rank in range(len(ranked))]
+    named = {int(i): token["content"] for i, token in config["added_tokens_decoder"].items()}
+    ids = range(len(pieces), max(len(pieces) + _KIMI_RESERVED, max(named) + 1))
+    core = _bpe(pieces, _KIMI_SPLIT, [named.get(i, f"<|reserved_token_{i}|>") for i in ids], False)
+    roles = {
+        key: config[key] for key in ("bos_token", "eos_token") if isinstance(config.get(key), str)
+    }
+    return {"tokenizer_object": core} | roles | _chat(files, None)
+
+
+def _chat(files: Files, default: str | None) -> dict[str, Any]:
+    if files.has("chat_template.jinja"):
+        return {"chat_template": files.read_text("chat_template.jinja")}
+    config = files.read_json("tokenizer_config.json") if files.has("tokenizer_config.json") else {}
+    return {"chat_template": config.get("chat_template") or default}
+
+
+def _bpe(
+    pieces: Sequence[bytes], split: str, specials: Sequence[str], specials_first: bool
+) -> tokenizers.Tokenizer:
+    """Any two pieces that make a third merge, in the order of the third's rank."""
+    # Byte-level BPE spells each byte as a printable character: itself, or else one from 256 on.
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = {byte: 256 + i for i, byte in enumerate(sorted(set(range(256)) - printable))}
+    words = [piece.decode("latin-1").translate(others) for piece in pieces]
+    known = set(words)
+    merges = [
+        (word[:cut], word[cut:])
+        for word in words
+        for cut in range(1, len(word))
+        if word[:cut] in known and word[cut:] in known
+    ]
+    everything = [*specials, *words] if specials_first else [*words, *specials]
+    vocabulary = {word: i for i, word in enumerate(everything)}
+    core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(split), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(list(specials))
+    return core

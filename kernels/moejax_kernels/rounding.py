@@ -1,0 +1,65 @@
+"""Rounds weights to a quantized format, and activations to FP8."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from moejax_kernels.errors import ArgumentError, check_choice
+from moejax_kernels.minifloats import FP4_MAX, FP8_MAX, from_exponent, to_exponent, to_fp4, to_fp8
+from moejax_kernels.quantized import (
+    FORMATS,
+    GROUP,
+    Block,
+    QuantizedArray,
+    block_of,
+    dequantize,
+    from_blocks,
+    to_blocks,
+)
+
+AMAX_FLOOR = 1e-10  # Keeps the scale of an all-zero block positive.
+TARGETS = ("fp8-block", "fp8-tensor", "mxfp8", "mxfp4", "nvfp4")  # What `quantize` makes.
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def quantize(weight: jax.Array, format: str = "fp8-block") -> QuantizedArray:
+    """Rounds `weight` [..., N, K] to `format`, with each block's scale set by its maximum."""
+    check_choice("format", format, TARGETS)
+    if weight.ndim < 2 or not weight.size:
+        raise ArgumentError(f"quantize takes matrices [..., N, K]; got shape {weight.shape}")
+    if FORMATS[format].bits == 4 and weight.shape[-1] % 2:
+        raise ArgumentError(f"{format} packs pairs of inputs, and there are {weight.shape[-1]}")
+    return _quantize(weight, format, None)
+
+
+def round_activations(x: jax.Array, weight: QuantizedArray) -> jax.Array:
+    """The float32 values that `x` [M, K] takes in FP8, for a product with `weight` [N, K]."""
+    if weight.input_scale is not None:
+        return to_fp8(x / weight.input_scale).astype(jnp.float32) * weight.input_scale
+    group = GROUP if weight.format in ("nvfp4", "int4") else block_of(weight)[1]
+    exponents = weight.power_of_two or weight.format.startswith("mx")
+    return dequantize(_quantize(x, "mxfp8" if exponents else "fp8-block", (1, group)))
+
+
+def _quantize(x: jax.Array, format: str, block: Block | None) -> QuantizedArray:
+    bits, usual, _ = FORMATS[format]
+    blocks = to_blocks(x.astype(jnp.float32), block or usual)
+    amax, largest = jnp.abs(blocks).max((-3, -1)), FP8_MAX if bits == 8 else FP4_MAX
+    global_scale = None
+    if format.startswith("mx"):
+        scales = to_exponent(amax, largest)
+        # Multiplied by the inverse, which is exact where a GPU's division is not.
+        scaled = blocks * from_exponent(254 - scales)[..., None, :, None]
+    elif format == "nvfp4":
+        global_scale = jnp.maximum(amax.max((-2, -1), keepdims=True), AMAX_FLOOR)
+        global_scale /= FP4_MAX * FP8_MAX
+        scales = to_fp8(
+            jnp.where(amax == 0, 1, jnp.maximum(amax / (FP4_MAX * global_scale), 2**-9))
+        )
+        scaled = blocks / (scales.astype(jnp.float32) * global_scale)[..., None, :, None]
+    else:
+        scales = jnp.maximum(amax, AMAX_FLOOR) * (1 / largest)
+        scaled = blocks / scales[..., None, :, None]
+    values = (to_fp8 if bits == 8 else to_fp4)(from_blocks(scaled, x.shape))
+    return QuantizedArray(values, scales, format, block, global_scale)

@@ -1,0 +1,71 @@
+"""Latent attention (MLA), which caches one latent and one rotated key a token for all heads."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from moejax_kernels import latent_attention
+from moejax_kernels.attention.xla import contract
+from moejax_kernels.gemm.xla import widen
+from moejax_models.cache import LayerCache, store
+from moejax_models.config import AttentionConfig, ModelConfig
+from moejax_models.layers import Linear, RMSNorm
+from moejax_models.rope import rotate, scale_queries
+from moejax_models.step import Step
+from moejax_models.weights import Scope
+
+
+class LatentAttention(nnx.Module):
+    """`kv_up` is absorbed: its key half multiplies the queries, and its value half the output.
+
+    So no key or value is ever expanded, and `kv_up`'s inputs are never rounded to FP8.
+    """
+
+    def __init__(self, scope: Scope, config: AttentionConfig, model: ModelConfig) -> None:
+        assert config.latent is not None
+        assert config.rotary_dim is not None
+        latent, hidden, heads = config.latent, model.hidden_size, config.heads
+        self.config, self.latent = config, latent
+        self.plain_dim = config.head_dim - config.rotary_dim
+        if latent.query_rank:
+            self.q_down = Linear(scope / "q_down", hidden, latent.query_rank)
+            self.q_norm = RMSNorm(scope / "q_norm", latent.query_rank, model, latent.norm_eps)
+            self.q_up = Linear(scope / "q_up", latent.query_rank, heads * config.head_dim)
+        else:
+            self.q = Linear(scope / "q", hidden, heads * config.head_dim)
+        self.kv_down = Linear(scope / "kv_down", hidden, latent.rank + config.rotary_dim)
+        self.kv_norm = RMSNorm(scope / "kv_norm", latent.rank, model, latent.norm_eps)
+        self.kv_up = Linear(
+            scope / "kv_up", latent.rank, heads * (self.plain_dim + latent.value_dim)
+        )
+        self.o = Linear(scope / "o", heads * latent.value_dim, hidden)
+        self.cache_scales = (scope / "cache_scales").param("cache scales", 2)
+
+    def __call__(self, x: jax.Array, cache: LayerCache, step: Step) -> tuple[jax.Array, LayerCache]:
+        """x [T, hidden] -> [T, hidden], and the cache with these tokens in it."""
+        config, rank = self.config, self.latent.rank
+        if self.latent.query_rank:
+            q = self.q_up(self.q_norm(self.q_down(x, step)), step)
+        else:
+            q = self.q(x, step)
+        q = scale_queries(q.reshape(len(x), config.heads, -1), step.positions, config)
+        q_plain, q_rope = jnp.split(q, [self.plain_dim], -1)
+        latent, key = jnp.split(self.kv_down(x, step)[:, None], [rank], -1)
+        q_rope, key = (rotate(a, step.positions, config) for a in (q_rope, key))
+        kv = store(cache.kv, key, self.kv_norm(latent), self.cache_scales.get_value(), step.batch)
+
+        # Tied to the queries, a quantized matrix is widened for this step, and not for the loop.
+        q_plain, weight = lax.optimization_barrier((q_plain, self.kv_up.weight.get_value()))
+        up = widen(weight).reshape(config.heads, -1, rank)
+        q_latent = contract("thd,hdc->thc", q_plain, up[:, : self.plain_dim], x.dtype)
+        out = latent_attention(
+            q_latent.astype(x.dtype),
+            q_rope,
+            kv,
+            step.batch,
+            scale=config.scale,
+            backend=step.options.attention,
+        )
+        out = contract("thc,hdc->thd", out, up[:, self.plain_dim :], x.dtype)
+        return self.o(out.astype(x.dtype).reshape(len(x), -1), step), LayerCache(kv, None)

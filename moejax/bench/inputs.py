@@ -1,0 +1,30 @@
+"""Random inputs for the attention benchmarks."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moejax_kernels import RaggedBatch
+from moejax_models.seeded import bell
+
+PAGE = 128
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def noise(seed: int, shape: tuple[int, ...], dtype: Any = jnp.bfloat16) -> jax.Array:
+    return bell(jnp.array([seed, 1], jnp.uint32), shape).astype(dtype)
+
+
+def shuffled_batches(
+    copies: int, sequences: int, new: int, length: int
+) -> tuple[int, list[RaggedBatch]]:
+    """The pages that some batches need, and those batches. Enough `copies` flush L2."""
+    pages = copies * sequences * -(-length // PAGE)
+    tables = np.random.default_rng(0).permutation(pages).reshape(copies, sequences, -1)
+    starts, lengths = np.arange(sequences + 1) * new, np.full(sequences, length)
+    return pages, [
+        RaggedBatch(*(jnp.asarray(a, jnp.int32) for a in (starts, lengths, t))) for t in tables
+    ]

@@ -1,0 +1,76 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moejax_kernels import KVCache, latent_attention
+from moejax_kernels.errors import ArgumentError
+from moejax_kernels.latent import reference
+from tests.support import arrays
+
+GPU_BACKENDS = ("triton",)
+
+
+def check(rng, backend, counts, lengths, heads, widths=(64, 16), dtype="bfloat16", fp8=False):
+    """`widths` are the latent's and the key's."""
+    batch, scales = arrays.ragged_batch(rng, counts, lengths, 128), (3.0, 0.7) if fp8 else (1, 1)
+    stored, queries = (
+        [[arrays.normal(rng, (n, h, width), kind) for n in rows] for width in widths]
+        for rows, h, kind in (
+            (lengths, 1, "float8_e4m3fn" if fp8 else dtype),
+            (counts, heads, dtype),
+        )
+    )
+    latents, keys = (arrays.paged(part, batch, 128) for part in stored)
+    cache = KVCache(keys, latents, jnp.array(scales[::-1]) if fp8 else None)
+    padded = [
+        jnp.pad(np.concatenate(q), ((0, 3), (0, 0), (0, 0)), constant_values=np.nan)
+        for q in queries
+    ]
+    scale = 1.5 * widths[0] ** -0.5 / scales[0]
+    got = np.asarray(latent_attention(*padded, cache, batch, scale=scale, backend=backend))
+    *rows, rest = np.split(got, np.cumsum(counts))
+    for i in np.flatnonzero(counts):
+        c, k = (
+            part[i][:, 0].astype(np.float32) * s for part, s in zip(stored, scales, strict=True)
+        )
+        want = reference.attend(queries[0][i], queries[1][i], k, c, scale)
+        assert arrays.error(rows[i], want) < (1e-5 if dtype == "float32" else 5e-3)
+    assert not rest.any()
+
+
+@pytest.mark.parametrize(
+    ("counts", "lengths", "heads", "fp8"),
+    [
+        pytest.param([70, 0, 1], [200, 0, 129], 3, False, id="chunks and decode"),
+        pytest.param([1, 1, 0], [1, 300, 9], 16, False, id="decode"),
+        pytest.param([2], [385], 80, False, id="several tiles of heads"),
+        pytest.param([9, 1], [140, 5], 4, True, id="FP8"),
+    ],
+)
+def test_matches_the_reference(rng, backend, counts, lengths, heads, fp8):
+    check(rng, backend, counts, lengths, heads, fp8=fp8)
+
+
+def test_float32_and_odd_sizes(rng):
+    check(rng, "auto", [20, 1], [45, 7], 3, (24, 6), "float32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("counts", "lengths", "heads", "fp8"),
+    [
+        ([1], [8200], 128, False),
+        ([1] * 64, range(500, 1460, 15), 16, False),
+        ([1] * 8, range(500, 1300, 100), 16, True),
+        ([150, 1], [700, 90], 128, False),
+        ([40], [700], 64, True),
+    ],
+)
+def test_real_sizes(rng, counts, lengths, heads, fp8):
+    check(rng, "triton", counts, list(lengths), heads, (512, 64), fp8=fp8)
+
+
+def test_bad_arguments_are_named(rng):
+    batch, cache = arrays.ragged_batch(rng, [1], [1], 16), KVCache.zeros((2, 1, 16, 32), "float32")
+    with pytest.raises(ArgumentError, match=r"keys \[pages, 1, page size, R\]"):
+        latent_attention(jnp.ones((1, 3, 32)), jnp.ones((1, 3, 8)), cache, batch, scale=1)
