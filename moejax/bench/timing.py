@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_SECONDS = 0.02  # A run this long hides the cost of starting it.
+_SECONDS = 0.02  # Of one timed run.
 # Each round of the loop waits about 30 us for the host, so short calls go many to a round.
-_ROUND_US, _MOST_CALLS = 3000, 64
+_ROUND_US, _MOST_CALLS = 10_000, 128
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -60,8 +60,9 @@ def _time_rounds(function: Callable[..., Any], shared: Any, inputs: Sequence[Any
     rounds = 1
     for _ in range(2):  # The first guess is low, since starting one round costs more than it does.
         rounds = max(1, round(rounds * _SECONDS / seconds(functools.partial(run, rounds))))
-    median = statistics.median(seconds(lambda: run(rounds)) for _ in range(5))
-    return median / rounds / len(inputs) * 1e6
+    # The difference of two runs is free of the cost of starting one.
+    times = [seconds(lambda: run(1 + rounds)) - seconds(lambda: run(1)) for _ in range(5)]
+    return statistics.median(times) / rounds / len(inputs) * 1e6
 
 
 @functools.cache

@@ -28,9 +28,9 @@ def forward(model, tokens, length, cache):
     return model.logits(out.hidden[-256:]), jnp.sort(routes[-256:]), out.cache
 
 
-def run(preset, backend, quantize):
+def run(preset, backend, **options):
     """The logits and the experts of the last prefilled tokens, and of the decoded ones."""
-    lm = moejax.random(preset, layers=4, quantize=quantize, backend=backend, cache_bytes=2**28)
+    lm = moejax.random(preset, layers=4, **options, backend=backend, cache_bytes=2**28)
     tokens = np.random.default_rng(0).integers(
         lm.model.config.vocab_size, size=PREFILL + DECODE, dtype=np.int32
     )
@@ -44,31 +44,46 @@ def run(preset, backend, quantize):
     }
 
 
-@pytest.mark.parametrize(
-    ("preset", "quantize"),
-    [
-        ("qwen3-30b-a3b", "fp8-block"),
-        ("qwen3-30b-a3b", None),
-        ("mistral-large-3", "fp8-block"),
-        ("mistral-large-3", None),
-        ("gpt-oss-20b", "mxfp4"),
-        ("gpt-oss-20b", None),
-    ],
-)
-def test_four_layers_give_the_xla_logits(preset, quantize):
-    got, want = run(preset, "auto", quantize), run(preset, "xla", quantize)
+def gaps(label, got, want):
+    """The relative error of the logits in prefill and in decode, where the experts agree."""
     for phase in got:
         (logits, routes), (want_logits, want_routes) = got[phase], want[phase]
         agree = (routes == want_routes).all((1, 2))
         error = arrays.error(logits[agree], want_logits[agree])
-        print(
-            f"{preset} {quantize} {phase}: {error:.4f} on the {agree.mean():.0%} whose experts agree"
-        )
+        print(f"{label} {phase}: {error:.4f} on the {agree.mean():.0%} whose experts agree")
         assert agree.mean() > 0.25
-        assert error < 2e-2
+        yield error
+
+
+@pytest.mark.parametrize(
+    ("preset", "quantize", "activations"),
+    [
+        ("qwen3-30b-a3b", "fp8-block", "fp8"),
+        ("qwen3-30b-a3b", None, "unquantized"),
+        ("mistral-large-3", "fp8-block", "unquantized"),
+        ("mistral-large-3", None, "unquantized"),
+        ("gpt-oss-20b", "mxfp4", "unquantized"),
+        ("gpt-oss-20b", None, "unquantized"),
+    ],
+)
+def test_four_layers_give_the_xla_logits(preset, quantize, activations):
+    got, want = (
+        run(preset, b, quantize=quantize, activations=activations) for b in ("auto", "xla")
+    )
+    assert max(gaps(f"{preset} {quantize}", got, want)) < 2e-2
     experts = presets.preset(preset, 4).layers[-1].feed_forward.experts
     used = len(np.unique(got["prefill"][1][:, -1]))
     assert used > 15 / 16 * experts  # The last layer still spreads its load.
+
+
+def test_fp8_activations_amplify_any_difference_alike():
+    """Mistral's dense layers carry the gap past 2e-2, even when every product is xla's own."""
+    only_attention = dict.fromkeys(("linear", "routing", "experts"), "xla")
+    got, control, want = (
+        run("mistral-large-3", backend, quantize="fp8-block")
+        for backend in ("auto", only_attention, "xla")
+    )
+    assert max(gaps("kernels", got, want)) < 1.25 * max(gaps("control", control, want))
 
 
 @pytest.mark.parametrize("batch", [1, 64])

@@ -1,8 +1,8 @@
 """Latent attention in Triton.
 
 Every head reads the same latents, as keys and again as values, so a step loads them once for a tile
-of (token, head) rows. The products are transposed: the cache is the tensor core's left operand,
-which is at least 64 wide, and the rows sit on its flexible side, where 16 waste nothing.
+of (token, head) rows. With 16 rows the kernel streams the cache, and two programs on a core hide
+each other's loads. With 64 it is bound by the tensor cores.
 """
 
 import functools
@@ -21,6 +21,7 @@ from moejax_kernels.attention.triton_parts import (
     find_tile,
     load_scales,
     merge,
+    softmax_step,
     split_results,
     store_split,
 )
@@ -72,34 +73,31 @@ def attend_latents(
     steps = (seen + KEYS - 1) // KEYS
     key_scale, latent_scale = load_scales(scales_ptr)
     top = tl.full((ROWS,), MASKED, tl.float32)
-    total = tl.zeros(
-        (KEYS, ROWS), tl.float32
-    )  # Summed over the keys, and so the warps, at the end.
-    out = tl.zeros((C, ROWS), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    out = tl.zeros((ROWS, C), tl.float32)
     slot = tl.arange(0, KEYS)[:, None]
     for step in range(steps * split // SPLITS, steps * (split + 1) // SPLITS):
         page = tl.load(table_ptr + sequence * P + step * KEYS // PAGE).to(tl.int64)
-        at, key = page * PAGE + step * KEYS % PAGE, step * KEYS + slot
-        c = tl.load(latents_ptr + at * C + (slot * C + latent), key < seen, 0.0).to(q_latent.dtype)
+        at, key = page * PAGE + step * KEYS % PAGE, step * KEYS + tl.arange(0, KEYS)
+        c = tl.load(latents_ptr + at * C + (slot * C + latent), key[:, None] < seen, 0.0).to(
+            q_latent.dtype
+        )
         k = tl.load(keys_ptr + at * R + (slot * R + rope)).to(q_latent.dtype)
-        logits = tl.dot(k, tl.trans(q_rope))
+        logits = tl.dot(q_rope, tl.trans(k))
         if scales_ptr is not None:
             logits *= key_scale / latent_scale
-        logits = tl.dot(c, tl.trans(q_latent), logits) * (SCALE * latent_scale)
-        logits = tl.where(key <= start + token[None, :], logits, -float("inf"))
-        new_top = tl.maximum(top, tl.max(logits, 0))
-        p, decay = tl.exp2(logits - new_top[None, :]), tl.exp2(top - new_top)[None, :]
-        top, total = new_top, total * decay + p
-        out = tl.dot(tl.trans(c), p.to(c.dtype), out * decay)
-    out = tl.trans(out) * latent_scale
-    store_split(out_ptr, weights_ptr, row * SPLITS + split, real, top, tl.sum(total, 0), out, C)
+        logits = tl.dot(q_latent, tl.trans(c), logits)
+        logits = tl.where(key[None, :] <= start + token[:, None], logits, -float("inf"))
+        top, total, out = softmax_step(top, total, out, logits, c, SCALE * latent_scale)
+    store_split(out_ptr, weights_ptr, row * SPLITS + split, real, top, total, out * latent_scale, C)
 
 
-def pick_config(rows: float) -> tuple[Config, int]:
+def pick_config(rows: float, fp8: bool) -> tuple[Config, int]:
     """The tile for `rows` query rows a sequence, and how many programs a core should get."""
-    if backends.required_gpu().capability not in (90, 100):  # Only 99 KB of shared memory.
-        return Config(16, 32, 4, 2), 2
-    return (Config(16, 64, 4, 3), 1) if rows <= 16 else (Config(32, 64, 4, 3), 1)
+    # The large tile takes 216 KB of shared memory, and compute capability 8.9 has 99 KB.
+    if rows > 32 and backends.required_gpu().capability in (90, 100):
+        return Config(64, 64, 8, 2), 1
+    return Config(16, 32 if fp8 else 64, 4, 3), 2
 
 
 @functools.partial(jax.jit, static_argnames="scale")
@@ -109,7 +107,7 @@ def attend(
     """q_latent [T, heads, C], q_rope [T, heads, R] -> [T, heads, C]."""
     (tokens, heads, width), (sequences, pages) = q_latent.shape, batch.page_table.shape
     _, _, page_size, rope = cache.keys.shape
-    config, load = pick_config(tokens * heads / sequences)
+    config, load = pick_config(tokens * heads / sequences, cache.scales is not None)
     group = min(triton.next_power_of_2(heads), config.rows)
     programs = most_tiles(batch, tokens, config.rows // group) * triton.cdiv(heads, group)
     room = min(max(1, load * backends.required_gpu().cores // programs), 64)
