@@ -69,15 +69,11 @@ def _time_rounds(function: Callable[..., Any], shared: Any, inputs: Sequence[Any
 def copy_bandwidth() -> float:
     """Bytes read and written a second by a pass over an array far larger than any cache."""
     array = jnp.ones(2**26 if jax.default_backend() == "cpu" else 2**28, jnp.int32)
-    passes = 16
+    passes = 8
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def negate(a: jax.Array) -> jax.Array:
-        return lax.fori_loop(0, passes, lambda _, a: lax.optimization_barrier(-a), a)
+    def negate(a: jax.Array, _: None) -> jax.Array:
+        for _pass in range(passes):
+            a = lax.optimization_barrier(-a)
+        return a
 
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        array = negate(array).block_until_ready()
-        times.append(time.perf_counter() - start)
-    return 2 * passes * array.nbytes / min(times)
+    return 2 * passes * array.nbytes / _time_rounds(negate, array, [None]) * 1e6

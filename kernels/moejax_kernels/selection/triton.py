@@ -108,16 +108,19 @@ def keep_best(
         tl.store(out_ptr + spare, -1)
 
 
-def pick_config(rows: float) -> tuple[Config, int]:
+def pick_config(rows: float, sequences: int) -> tuple[Config, int]:
     """The tile for `rows` query rows a sequence, and how many programs a core should get."""
-    return (Config(16, 128, 2, 2), 6) if rows <= 16 else (Config(128, 128, 4, 2), 8)
+    if rows > 16:
+        return Config(128, 128, 4, 2), 8
+    # With few sequences a program has few blocks, and needs them all in flight.
+    return Config(16, 128, 4, 3 if sequences < 8 else 2), 4
 
 
 @functools.partial(jax.jit, static_argnames="block_size")
 def block_scores(q: jax.Array, keys: jax.Array, batch: RaggedBatch, block_size: int) -> jax.Array:
     """q [T, heads, D] -> [T, heads, blocks], uninitialized after each query's own block."""
     (tokens, heads, width), (sequences, pages) = q.shape, batch.page_table.shape
-    config, load = pick_config(tokens * heads / sequences)
+    config, load = pick_config(tokens * heads / sequences, sequences)
     tiles = most_tiles(batch, tokens, config.rows // heads)
     splits = min(max(1, load * backends.required_gpu().cores // tiles), pages)
     return triton_launch.call(

@@ -60,10 +60,11 @@ def attend_query(
     )
     # Every step's address up front, so that the loop's loads wait for no other load.
     live = (block >= 0) & (block.to(tl.int64) * BLOCK <= position)
-    page = tl.load(table_ptr + sequence * P + block, live, 0)
-    slots = (page * KV_HEADS + tl.program_id(0) % KV_HEADS) * (BLOCK // KEYS) + step % (
-        BLOCK // KEYS
-    )
+    if B > 1:  # A lone sequence's pages are looked up without waiting for its length.
+        table_ptr += tl.minimum(sequence, B - 1) * P
+    page = tl.load(table_ptr + block, (block >= 0) & (block < P), 0)
+    runs: tl.constexpr = BLOCK // KEYS
+    slots = (page * KV_HEADS + tl.program_id(0) % KV_HEADS) * runs + step % runs
     counts = tl.where(live, position + 1 - block * BLOCK - step * KEYS % BLOCK, 0)
 
     head, key, channel = tl.arange(0, 16), tl.arange(0, KEYS), tl.arange(0, D)[None, :]
