@@ -81,4 +81,4 @@ def _pick_tiles(tokens: int, rows_an_expert: float) -> tuple[int, ...]:
         return (min(tokens, 256),)
     if rows_an_expert >= 64:
         return (192, 48, 16)
-    return (32, 8) if tokens >= 32 else (min(tokens, 8),)
+    return (32, 16, 8) if tokens >= 32 else (min(tokens, 8),)
