@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 import moejax
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SHORT, LONG, NEW, REPEATS = 32, 512, 32, 11
+SHORT, LONG, NEW, REPEATS = 32, 512, 32, 7
 
 
 def main(dtype: str = "bfloat16") -> None:

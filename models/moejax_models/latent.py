@@ -58,7 +58,9 @@ class LatentAttention(nnx.Module):
         # Tied to the queries, a quantized matrix is widened for this step, and not for the loop.
         q_plain, weight = lax.optimization_barrier((q_plain, self.kv_up.weight.get_value()))
         up = widen(weight).reshape(config.heads, -1, rank)
-        q_latent = contract("thd,hdc->thc", q_plain, up[:, : self.plain_dim], x.dtype)
+        # XLA on the CPU has no bfloat16 product in this layout.
+        dtype = jnp.float32 if jax.default_backend() == "cpu" else x.dtype
+        q_latent = contract("thd,hdc->thc", q_plain, up[:, : self.plain_dim], dtype)
         out = latent_attention(
             q_latent.astype(x.dtype),
             q_rope,
@@ -67,5 +69,5 @@ class LatentAttention(nnx.Module):
             scale=config.scale,
             backend=step.options.attention,
         )
-        out = contract("thc,hdc->thd", out, up[:, self.plain_dim :], x.dtype)
+        out = contract("thc,hdc->thd", out, up[:, self.plain_dim :], dtype)
         return self.o(out.astype(x.dtype).reshape(len(x), -1), step), LayerCache(kv, None)

@@ -88,8 +88,6 @@ def each_tile(
 def contract(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """An einsum of operands rounded to `dtype`, summed in float32."""
     a, b = a.astype(dtype), b.astype(dtype)
-    if jax.default_backend() == "cpu":  # It has bfloat16 products for only some layouts.
-        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     precision = "highest" if dtype == jnp.float32 else None
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
