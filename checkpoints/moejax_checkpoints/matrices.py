@@ -20,7 +20,7 @@ from moejax_models.weights import WeightSpec
 _VALUES = (".weight", ".weight_packed", "_blocks")
 _SCALES = (".weight_scale", ".weight_scale_inv", ".qscale_weight", "_scales")  # All multiply.
 _INVERSE_GLOBAL_SCALE = ".weight_global_scale"
-_INPUT_SCALES = (".input_scale", ".qscale_act")
+_INPUT_SCALES = (".input_scale", ".activation_scale", ".qscale_act")
 _STORED_AS = {"mxfp4": np.uint8, "nvfp4": np.uint8, "int4": np.int32}  # The others are E4M3.
 
 Reader = Callable[[], np.ndarray]

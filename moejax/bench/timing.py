@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 _SECONDS = 0.02  # Of one timed run.
-# Each round of the loop waits about 30 us for the host, so short calls go many to a round.
+# On a GPU each round waits about 30 us for the host, so short calls go many to a round.
 _ROUND_US, _MOST_CALLS = 10_000, 128
 
 
@@ -45,7 +45,9 @@ def time_us(function: Callable[..., Any], shared: Any, inputs: Sequence[Any]) ->
     """
     us = _time_rounds(function, shared, inputs)
     copies = min(int(_ROUND_US / us), _MOST_CALLS) // len(inputs)
-    return _time_rounds(function, shared, [*inputs] * copies) if copies > 1 else us
+    if copies < 2 or jax.default_backend() == "cpu":
+        return us
+    return _time_rounds(function, shared, [*inputs] * copies)
 
 
 def _time_rounds(function: Callable[..., Any], shared: Any, inputs: Sequence[Any]) -> float:

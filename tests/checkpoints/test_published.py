@@ -9,8 +9,9 @@ import pytest
 import moejax
 from moejax_checkpoints.opening import open_checkpoint
 from moejax_kernels import QuantizedArray, dequantize
+from moejax_kernels.gemm.xla import widen
 from moejax_kernels.quantized import format_of, fp8_inputs
-from moejax_models import sizes
+from moejax_models import feed_forward, sizes, step
 from moejax_models.decoder import outline
 from moejax_models.precision import Precision, matches
 from moejax_models.step import KernelOptions
@@ -59,6 +60,10 @@ def scheme(weight):
     return f"{weight.format} {rule if weight.input_scale is None else 'static'}"
 
 
+def schemes(lm):
+    return {scheme(w) for w in sizes.matrices(lm.model) if isinstance(w, QuantizedArray)}
+
+
 def test_every_fixture_is_listed():
     assert {path.name for path in (tiny.FIXTURES / "published").iterdir()} == set(FORMATS)
 
@@ -66,9 +71,7 @@ def test_every_fixture_is_listed():
 @pytest.mark.parametrize("name", FORMATS)
 def test_logits_and_greedy_tokens(name):
     lm, want = load(name, activations="unquantized"), tiny.expected(f"published/{name}")
-    assert {
-        scheme(w) for w in sizes.matrices(lm.model) if isinstance(w, QuantizedArray)
-    } == FORMATS[name]
+    assert schemes(lm) == FORMATS[name]
     assert worst(lm, name) < 1e-4
     out = lm.generate(want["prompt"], max_new_tokens=len(want["greedy"]), ignore_eos=True)
     assert out.token_ids == want["greedy"].tolist()
@@ -102,6 +105,70 @@ def test_chunks_batches_bfloat16_and_an_fp8_cache(name, monkeypatch):
     )
 
 
+MISTRAL_FP8 = {"qformat_weight": "fp8_e4m3"}
+MISTRAL_BLOCKS = {
+    "qscheme_act": "BLOCK",
+    "qscheme_weight": "BLOCK",
+    "block_size_out": 128,
+    "block_size_in": 128,
+}
+WEIGHT_ONLY = {
+    "targets": ["re:.*"],
+    "weights": {"type": "float", "num_bits": 8, "strategy": "channel"},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "renamed", "want"),
+    [
+        (
+            "mistral-qscale",
+            {"quantization": MISTRAL_FP8 | {"qscheme_act": "NO_SCALES"}},
+            {"qscale_act": None},
+            "fp8-tensor dynamic",
+        ),
+        (
+            "mistral",
+            {"quantization": MISTRAL_FP8 | MISTRAL_BLOCKS, "quantization_config": None},
+            {"weight_scale": "qscale_weight"},
+            "fp8-block dynamic",
+        ),
+        (
+            "hf-fp8-static",
+            {},
+            {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"},
+            "fp8-tensor static",
+        ),
+        (
+            "ct-fp8-dynamic",
+            {
+                "quantization_config": {
+                    "quant_method": "compressed-tensors",
+                    "config_groups": {"g": WEIGHT_ONLY},
+                }
+            },
+            {},
+            "fp8-channel",
+        ),
+    ],
+)
+def test_other_spellings_of_the_same_weights(tmp_path, name, config, renamed, want):
+    def rename(tensors):
+        for old in list(tensors):
+            module, _, last = old.rpartition(".")
+            tensor = tensors.pop(old)
+            if new := renamed.get(last, last):
+                tensors[f"{module}.{new}"] = tensor
+
+    folder = tiny.copy(f"published/{name}", tmp_path)
+    tiny.edit_json(folder / ("params.json" if "mistral" in name else "config.json"), **config)
+    tiny.edit_tensors(next(folder.glob("*.safetensors")), rename)
+    got, original = moejax.load(folder, dtype="float32"), load(name, activations="unquantized")
+    assert schemes(got) == {want}
+    for a, b in zip(sizes.matrices(got.model), sizes.matrices(original.model), strict=True):
+        np.testing.assert_array_equal(widen(a), widen(b))
+
+
 def test_each_expert_keeps_its_input_scale():
     stored = tiny.read_tensors(tiny.FIXTURES / "published/mistral-qscale/consolidated.safetensors")
     weights = named_weights(load("mistral-qscale", activations="unquantized").model)
@@ -126,8 +193,6 @@ def test_the_selection_bias_stays_float32():
 
 
 def test_the_routed_scale_applies_once_and_not_to_the_shared_expert(monkeypatch):
-    from moejax_models import feed_forward, step
-
     def ones(x, ids, weights, *matrices, **options):
         return weights.sum(1, keepdims=True)
 

@@ -66,6 +66,9 @@ def save(
     try:
         with _claimed(folder), _removed_unless_committed(data):
             check_destination(folder, overwrite)  # Another save may have ended meanwhile.
+            for unfinished in list(folder.glob(f"data-*/{MANIFEST}")):  # Of saves that were killed.
+                if re.fullmatch(saved.DATA, unfinished.parent.name):
+                    shutil.rmtree(unfinished.parent)
             data.mkdir()
             (data / MANIFEST).write_text(manifest.to_json())
             if tokenizer is not None:
