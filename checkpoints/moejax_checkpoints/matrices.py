@@ -19,7 +19,7 @@ from moejax_models.weights import WeightSpec
 # What follows the module's name in each of its tensors.
 _VALUES = (".weight", ".weight_packed", "_blocks")
 _SCALES = (".weight_scale", ".weight_scale_inv", ".qscale_weight", "_scales")  # All multiply.
-_INVERSE_GLOBAL_SCALE = ".weight_global_scale"
+_GLOBAL_SCALE, _INVERSE_GLOBAL_SCALE = ".weight_scale_2", ".weight_global_scale"
 _INPUT_SCALES = (".input_scale", ".activation_scale", ".qscale_act")
 _STORED_AS = {"mxfp4": np.uint8, "nvfp4": np.uint8, "int4": np.int32}  # The others are E4M3.
 
@@ -64,9 +64,8 @@ def _quantized(
     want, experts = scheme.outline(shape), shape[0] if len(shape) == 3 else 1
     rows = block_of(want)[0]
     whole_blocks = rows == 1 or (rows and not shape[-2] % rows and not stored.interleaved)
-    if (stored.parts > 1 and not whole_blocks) or (
-        stored.transposed and values.name[-7:] != "_blocks"
-    ):
+    transposed = stored.transposed and not values.name.endswith("_blocks")
+    if transposed or (stored.parts > 1 and not whole_blocks):
         raise CheckpointError(
             f"moejax cannot split the joined tensor {values.name} in {scheme.format}"
         )
@@ -87,14 +86,14 @@ def _quantized(
         return lambda: _scales(located, np.float32, positive=True) ** (-1 if invert else 1)
 
     if scheme.format == "nvfp4":
-        order = 1 if values.name.endswith(".weight") else -1
-        names = (".weight_scale_2", _INVERSE_GLOBAL_SCALE)[::order]
-        readers["global_scale"] = one_each(_first(finder, stored, *names))
+        usual = _GLOBAL_SCALE if values.name.endswith(".weight") else _INVERSE_GLOBAL_SCALE
+        at = _first(finder, stored, usual, _GLOBAL_SCALE, _INVERSE_GLOBAL_SCALE)
+        readers["global_scale"] = one_each(at)
         for unused in (".input_scale", ".input_global_scale"):  # Activations are never 4-bit here.
             finder.ignore(stored.beside(unused), experts)
     if scheme.static:
-        order = -1 if scheme.scales == ".qscale_weight" else 1
-        readers["input_scale"] = one_each(_first(finder, stored, *_INPUT_SCALES[::order]))
+        usual = ".qscale_act" if scheme.scales == ".qscale_weight" else ".input_scale"
+        readers["input_scale"] = one_each(_first(finder, stored, usual, *_INPUT_SCALES))
     if scheme.format == "int4":
         finder.ignore(stored.beside(".weight_shape"), experts)  # The config gives it.
 
