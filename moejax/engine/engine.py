@@ -46,6 +46,8 @@ class Engine:
             while scheduler.refill():
                 slots = scheduler.slots
                 table = self._page_table([s.pages if s else [] for s in slots])
+                if streaming:  # A trip of no steps compiles the loop, so the text never stalls.
+                    self._decode(model, slots, table, 0)
                 while any(chunk := scheduler.next_chunk(self.most_chunk)):
                     lengths = [s.prefilled if s else 0 for s in slots]
                     _, last = self._prefill(model, chunk, lengths, table)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import moejax
+from moejax import progress
 from moejax.engine import programs
 from tests.support import arrays, tiny
 from tests.support.errors import refused
@@ -189,3 +190,12 @@ def test_a_failure_that_takes_the_cache_with_it_leaves_the_model_usable(lm, monk
 def test_a_call_from_inside_on_text_is_refused(lm):
     with refused("already running"):
         lm.generate("Hi", on_text=lambda _: lm.logits("a"), **SAMPLED)
+
+
+def test_nothing_compiles_once_text_streams(lm, monkeypatch):
+    events, notice = [], progress.notice
+    monkeypatch.setattr(lm._engine, "_compiled", set())
+    monkeypatch.setattr(progress, "notice", lambda text: events.append("compile") or notice(text))
+    lm.generate("Hi", on_text=lambda _: events.append("text"), **SAMPLED)
+    assert events[:3] == ["compile", "compile", "text"]
+    assert set(events[3:]) == {"text"}
