@@ -125,9 +125,19 @@ def _run_grid(kernel, grid, arrays, constants):
     def call_helper(function, *args, **kwargs):
         return _rewritten(function.fn)(*args, **kwargs)
 
+    builder = interpreter.InterpreterBuilder
+
+    def load(self, pointers, mask, *rest, real=builder.create_masked_load):
+        """Triton 3.9's interpreter spreads a scalar mask into integers, and then refuses those."""
+        return real(
+            self, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *rest
+        )
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(type(kernel), "__call__", call_helper))
-        stack.enter_context(mock.patch.multiple(interpreter.InterpreterBuilder, **_narrow_floats()))
+        stack.enter_context(
+            mock.patch.multiple(builder, create_masked_load=load, **_narrow_floats())
+        )
         for function in (kernel, tl.sum):  # The second brings in what Triton's own helpers use.
             stack.callback(interpreter._patch_lang(function.fn).restore)
         # Triton 3.6 calls int() on an array of one element, which NumPy no longer allows.
