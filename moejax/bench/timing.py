@@ -70,8 +70,9 @@ def _time_rounds(function: Callable[..., Any], shared: Any, inputs: Sequence[Any
 @functools.cache
 def copy_bandwidth() -> float:
     """Bytes read and written a second by a pass over an array far larger than any cache."""
-    array = jnp.ones(2**26 if jax.default_backend() == "cpu" else 2**28, jnp.int32)
-    passes = 8
+    # Several passes a round hide a GPU's wait for the host. XLA on the CPU would fuse them.
+    size, passes = (2**26, 1) if jax.default_backend() == "cpu" else (2**28, 8)
+    array = jnp.ones(size, jnp.int32)
 
     def negate(a: jax.Array, _: None) -> jax.Array:
         for _pass in range(passes):
