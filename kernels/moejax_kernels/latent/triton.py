@@ -94,8 +94,8 @@ def attend_latents(
 
 def pick_config(rows: float, fp8: bool) -> tuple[Config, int]:
     """The tile for `rows` query rows a sequence, and how many programs a core should get."""
-    # The large tile takes 216 KB of shared memory, and compute capability 8.9 has 99 KB.
-    if rows > 32 and backends.required_gpu().capability in (90, 100):
+    # The large tile takes 216 KB of shared memory on 9.0, and does not fit on 8.9 or 10.0.
+    if rows > 32 and backends.required_gpu().capability == 90:
         return Config(64, 64, 8, 2), 1
     return Config(16, 32 if fp8 else 64, 4, 3), 2
 
