@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from moejax import memory
 from moejax.language_model import LanguageModel
 from moejax.plan import Plan, precision_for
+from moejax.tuner.files import read_table
 from moejax_checkpoints.opening import open_checkpoint
 from moejax_kernels.errors import check_integer
 from moejax_models import presets
@@ -21,10 +22,12 @@ def load(
     dtype: str = "bfloat16",
     quantize: str | None = None,
     exclude: str | Iterable[str] = (),
+    fold_scales: bool = False,
     activations: str = "auto",
     kv_cache: str = "auto",
     top_blocks: int | str | None = None,
     backend: str | Mapping[str, str] = "auto",
+    tuning: str | os.PathLike[str] | None = None,
     max_context: int | None = None,
     max_batch: int | None = None,
     cache_bytes: int | None = None,
@@ -41,6 +44,8 @@ def load(
             quantized checkpoint loads as it is, and cannot take another format.
         exclude: wildcard patterns of weights to keep in, or widen to, `dtype`: "attention",
             "layers.0", "moe.*.down". docs/formats.md lists the names.
+        fold_scales: holds MXFP8 matrices as block FP8, which Hopper multiplies natively. Tiny
+            weights can lose bits, and inputs are rounded as for block FP8.
         activations: "fp8" rounds the inputs of quantized matrices to FP8, on every backend, and
             "unquantized" does not. "auto" is "fp8" for the 8-bit matrices that declare it.
         kv_cache: "auto" keeps keys and values in `dtype`. "fp8" rounds them, with the checkpoint's
@@ -48,6 +53,7 @@ def load(
         top_blocks: for ablating sparse attention: another number of blocks a query, or "all".
         backend: "auto", "mosaic", "triton" or "xla"; or one for each of some operations:
             "linear", "routing", "experts", "attention", "selection" and "sparse_attention".
+        tuning: the file that `moejax tune` wrote for this kind of GPU.
         max_context: the most tokens in a prompt and its continuation together. By default 32,768,
             or less if the model or the cache holds fewer.
         max_batch: the most sequences that run at once; others wait. By default 64, or 16 on a CPU.
@@ -56,9 +62,9 @@ def load(
         revision: a branch, tag or commit on the Hub.
         trust_remote_code: whether a tokenizer may run the checkpoint's own Python code.
     """
-    options = KernelOptions.parse(activations, kv_cache, backend)
+    options = KernelOptions.parse(activations, kv_cache, backend, read_table(tuning))
     checkpoint = open_checkpoint(source, revision)
-    precision = precision_for(checkpoint, dtype, quantize, exclude)
+    precision = precision_for(checkpoint, dtype, quantize, exclude, fold_scales)
     config, wanted = (
         with_top_blocks(checkpoint.config, top_blocks),
         (max_context, max_batch, cache_bytes),
@@ -85,10 +91,12 @@ def random(
     dtype: str = "bfloat16",
     quantize: str | None = None,
     exclude: str | Iterable[str] = (),
+    fold_scales: bool = False,
     activations: str = "auto",
     kv_cache: str = "auto",
     top_blocks: int | str | None = None,
     backend: str | Mapping[str, str] = "auto",
+    tuning: str | os.PathLike[str] | None = None,
     max_context: int | None = None,
     max_batch: int | None = None,
     cache_bytes: int | None = None,
@@ -104,8 +112,8 @@ def random(
     The other arguments are `load`'s.
     """
     check_integer("seed", seed, 0, 2**32 - 1)
-    precision = precision_for(None, dtype, quantize, exclude)
-    options = KernelOptions.parse(activations, kv_cache, backend)
+    precision = precision_for(None, dtype, quantize, exclude, fold_scales)
+    options = KernelOptions.parse(activations, kv_cache, backend, read_table(tuning))
     config = with_top_blocks(presets.preset(preset, layers, first_layer), top_blocks)
     wanted = max_context, max_batch, cache_bytes
     plan = Plan.make(config, precision, lambda spec: None, options, wanted)

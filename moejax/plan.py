@@ -1,6 +1,7 @@
 """All that precedes loading: the model as shapes alone, checked against the caller's options."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable
 
 import jax
@@ -8,6 +9,7 @@ import jax
 from moejax import memory, progress
 from moejax.engine.request import as_tuple
 from moejax_checkpoints.checkpoint import Checkpoint
+from moejax_checkpoints.opening import open_checkpoint
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.quantized import Weight, fp8_inputs
 from moejax_models import sizes
@@ -15,19 +17,35 @@ from moejax_models.choices import choices
 from moejax_models.config import ModelConfig
 from moejax_models.decoder import Decoder, outline
 from moejax_models.precision import Precision
+from moejax_models.presets import PRESETS
 from moejax_models.step import KernelOptions
 from moejax_models.weights import Source, WeightSpec, size_in_bytes
 
 
+def open_source(name: str, revision: str | None) -> tuple[Checkpoint | None, ModelConfig]:
+    """A folder, a preset, which has no checkpoint, or a Hub id."""
+    if name in PRESETS and not os.path.isdir(name):
+        return None, PRESETS[name]
+    checkpoint = open_checkpoint(name, revision)
+    return checkpoint, checkpoint.config
+
+
 def precision_for(
-    checkpoint: Checkpoint | None, dtype: str, quantize: str | None, exclude: str | Iterable[str]
+    checkpoint: Checkpoint | None,
+    dtype: str,
+    quantize: str | None,
+    exclude: str | Iterable[str],
+    fold_scales: bool,
 ) -> Precision:
     """How weights will be held. What a quantized checkpoint left unquantized stays so."""
-    precision = Precision(dtype, quantize, as_tuple(exclude))
-    if checkpoint is None or not checkpoint.formats:
+    precision = Precision(dtype, quantize, as_tuple(exclude), fold_scales)
+    stored = checkpoint.formats if checkpoint else None
+    if fold_scales and "mxfp8" not in (stored or [quantize]):
+        raise ArgumentError("fold_scales is for mxfp8 weights, and this model would have none")
+    if not stored:
         return precision
-    if quantize is not None and checkpoint.formats != {quantize}:
-        formats = " and ".join(sorted(checkpoint.formats))
+    if quantize is not None and stored != {quantize}:
+        formats = " and ".join(sorted(stored))
         raise ArgumentError(f"the checkpoint is already {formats}; it cannot become {quantize}")
     return dataclasses.replace(precision, quantize=None)
 

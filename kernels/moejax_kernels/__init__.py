@@ -2,6 +2,7 @@
 
 from moejax_kernels.attention import paged_attention
 from moejax_kernels.dense import linear
+from moejax_kernels.gemm.tuning import TuningTable
 from moejax_kernels.latent import latent_attention
 from moejax_kernels.moe import experts
 from moejax_kernels.paging import KVCache, RaggedBatch, write_pages
@@ -19,6 +20,7 @@ __all__ = [
     "Routing",
     "Selection",
     "Swiglu",
+    "TuningTable",
     "block_scores",
     "dequantize",
     "experts",

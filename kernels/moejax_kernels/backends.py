@@ -14,8 +14,9 @@ _OLDEST_JAX = (0, 11, 2)
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """An NVIDIA GPU: its compute capability (90 for Hopper) and number of multiprocessors."""
+    """An NVIDIA GPU: its name, compute capability (90 for Hopper) and multiprocessors."""
 
+    name: str
     capability: int
     cores: int
 
@@ -33,7 +34,8 @@ def gpu() -> Gpu | None:
     device = jax.local_devices()[0]
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None
-    return Gpu(int(device.compute_capability.replace(".", "")), device.core_count)
+    capability = int(device.compute_capability.replace(".", ""))
+    return Gpu(device.device_kind, capability, device.core_count)
 
 
 def required_gpu() -> Gpu:

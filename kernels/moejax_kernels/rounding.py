@@ -1,5 +1,6 @@
 """Rounds weights to a quantized format, and activations to FP8."""
 
+import dataclasses
 import functools
 
 import jax
@@ -31,6 +32,19 @@ def quantize(weight: jax.Array, format: str = "fp8-block") -> QuantizedArray:
     if FORMATS[format].bits == 4 and weight.shape[-1] % 2:
         raise ArgumentError(f"{format} packs pairs of inputs, and there are {weight.shape[-1]}")
     return _quantize(weight, format, None)
+
+
+@jax.jit
+def fold_scales(weight: QuantizedArray) -> QuantizedArray:
+    """MXFP8 as block FP8, with what its scales differ by moved into the values' exponents.
+
+    Only values below 2 ** -13 of their block's maximum can change, by becoming subnormal.
+    """
+    folded = _quantize(dequantize(weight), "mxfp8", (GROUP, GROUP))
+    scales = from_exponent(folded.scales)
+    return dataclasses.replace(
+        weight, values=folded.values, scales=scales, format="fp8-block", power_of_two=True
+    )
 
 
 def round_activations(x: jax.Array, weight: QuantizedArray) -> jax.Array:

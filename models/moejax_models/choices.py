@@ -1,13 +1,14 @@
 """Which backend runs each of a model's operations."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moejax_kernels import attention, dense, latent, moe, routing, selection, sparse
+from moejax_kernels import attention, latent, routing, selection, sparse
 from moejax_kernels.backends import Choice
+from moejax_kernels.gemm.choosing import choose
 from moejax_kernels.quantized import Weight, format_of
 from moejax_models.attention import Attention
 from moejax_models.cache import PAGE_SIZE, empty_layer
@@ -18,24 +19,31 @@ from moejax_models.latent import LatentAttention
 from moejax_models.layers import Linear
 
 
+def products(model: Decoder) -> Iterator[tuple[Sequence[Weight], int]]:
+    """Each linear weight, and each layer's gate, up and down, with the number a token chooses."""
+    for path, module in nnx.iter_modules(model):
+        if isinstance(module, Linear) and path[-1] != "kv_up":  # That one is absorbed.
+            yield [module.weight.get_value()], 1
+        elif isinstance(module, Moe):
+            yield module.experts.matrices, module.config.routing.top_k
+
+
 def choices(model: Decoder, tokens: int, context: int) -> Iterator[tuple[str, Choice]]:
     """Each operation, with its shape, and its backend in a step of one sequence's `tokens`.
 
     The model may be shapes alone. Raises if a backend that was named cannot run one.
     """
     options, dtype = model.options, jnp.dtype(model.dtype)
-    for path, module in nnx.iter_modules(model):
-        if isinstance(module, Linear) and path[-1] != "kv_up":  # That one is absorbed.
-            weight = module.weight.get_value()
-            choice = dense.choose(tokens, dtype, weight, options.rounding([weight]), options.linear)
-            yield f"linear {_label(weight)}", choice
-        elif isinstance(module, Attention | LatentAttention):
+    for weights, top_k in products(model):
+        operation = "linear" if len(weights) == 1 else "experts"
+        rounding, backend = options.rounding(weights), getattr(options, operation)
+        choice, _ = choose(weights, tokens, top_k, dtype, rounding, backend, options.tuning)
+        yield f"{operation} {_label(weights[0])}", choice
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, Attention | LatentAttention):
             yield from _attention(model, module.config, tokens, context)
         elif isinstance(module, Moe):
-            pairs, matrices = tokens * module.config.routing.top_k, module.experts.matrices
-            choice = moe.choose(pairs, dtype, matrices, options.rounding(matrices), options.experts)
             yield "routing", routing.choose(options.routing)
-            yield f"experts {_label(matrices[0])}", choice
 
 
 def _attention(

@@ -56,6 +56,7 @@ class Experts(nnx.Module):
             weigh_input=self.config.routing.weigh_input,
             activations=step.options.rounding(self.matrices),
             backend=step.options.experts,
+            tuning=step.options.tuning,
         )
 
 

@@ -36,7 +36,13 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         """[T, inputs] -> [T, outputs]."""
         options, weight = step.options, self.weight.get_value()
-        out = linear(x, weight, activations=options.rounding([weight]), backend=options.linear)
+        out = linear(
+            x,
+            weight,
+            activations=options.rounding([weight]),
+            backend=options.linear,
+            tuning=options.tuning,
+        )
         return out if self.bias is None else out + self.bias.get_value()
 
 

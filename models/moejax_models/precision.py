@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from moejax_kernels import QuantizedArray, dequantize, quantize
 from moejax_kernels.errors import ArgumentError, check_choice
-from moejax_kernels.quantized import Weight
-from moejax_kernels.rounding import TARGETS
+from moejax_kernels.quantized import Weight, format_of
+from moejax_kernels.rounding import TARGETS, fold_scales
 from moejax_models.weights import WeightSpec
 
 _FLOAT32 = ("float32 router", "selection bias", "sinks", "cache scales")
@@ -29,6 +29,7 @@ class Precision:
     dtype: str = "bfloat16"
     quantize: str | None = None
     exclude: tuple[str, ...] = ()
+    fold_scales: bool = False
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ("bfloat16", "float32"))
@@ -52,7 +53,7 @@ class Precision:
         dtype = "float32" if spec.role in _FLOAT32 else self.dtype
         if spec.role != "matrix" or any(matches(p, spec.name) for p in self.exclude):
             return Form(dtype, widen=True)
-        return Form(dtype, self.quantize)
+        return Form(dtype, self.quantize, fold=self.fold_scales)
 
     def convert(self, spec: WeightSpec, weight: Weight) -> Weight:
         """Brings a weight to the form that the model holds it in."""
@@ -71,11 +72,14 @@ class Form:
     dtype: str
     quantize: str | None = None
     widen: bool = False
+    fold: bool = False
 
     def convert(self, weight: Weight) -> Weight:
-        if isinstance(weight, QuantizedArray):
-            return _widen(weight, self.dtype) if self.widen else weight
-        return quantize(weight, self.quantize) if self.quantize else weight.astype(self.dtype)
+        if not isinstance(weight, QuantizedArray):
+            weight = quantize(weight, self.quantize) if self.quantize else weight.astype(self.dtype)
+        elif self.widen:
+            weight = _widen(weight, self.dtype)
+        return fold_scales(weight) if self.fold and format_of(weight) == "mxfp8" else weight
 
 
 @functools.partial(jax.jit, static_argnames="dtype")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from moejax_kernels import RaggedBatch
+from moejax_kernels import RaggedBatch, TuningTable
 from moejax_kernels.backends import BACKENDS
 from moejax_kernels.errors import check_choice
 from moejax_kernels.quantized import ACTIVATIONS, QuantizedArray, Weight
@@ -25,10 +25,15 @@ class KernelOptions:
     attention: str = "auto"
     selection: str = "auto"
     sparse_attention: str = "auto"
+    tuning: TuningTable | None = None
 
     @classmethod
     def parse(
-        cls, activations: str, kv_cache: str, backend: str | Mapping[str, str]
+        cls,
+        activations: str,
+        kv_cache: str,
+        backend: str | Mapping[str, str],
+        tuning: TuningTable | None = None,
     ) -> "KernelOptions":
         """Takes one backend for all operations, or one for each of some."""
         check_choice("activations", activations, ACTIVATIONS)
@@ -37,7 +42,7 @@ class KernelOptions:
         for operation, name in named.items():
             check_choice("an operation in backend", operation, OPERATIONS)
             check_choice("backend", name, BACKENDS)
-        return cls(activations, kv_cache, **named)
+        return cls(activations, kv_cache, **named, tuning=tuning)
 
     def rounding(self, weights: Sequence[Weight]) -> str:
         """The `activations` of an operation on `weights`, which the model may hold unquantized."""

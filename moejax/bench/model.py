@@ -21,6 +21,7 @@ def run(
     layers: int | None,
     format: str,
     backend: str | Mapping[str, str],
+    tuning: str | None,
     batches: Sequence[int],
     context: int,
     prompt_tokens: int,
@@ -36,6 +37,7 @@ def run(
         layers=layers,
         quantize=None if format == "bfloat16" else format,
         backend=backend,
+        tuning=tuning,
         max_batch=max(batches),
         max_context=max(prompt_tokens, context + new_tokens) + 1,
     )

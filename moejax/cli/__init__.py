@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import typer
 
-from moejax.cli import bench, convert, generate, info
+from moejax.cli import bench, convert, generate, info, tune
 from moejax.cli.output import plain
 from moejax_kernels.errors import MoejaxError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(info.info)
 app.command()(convert.convert)
+app.command()(tune.tune)
 app.add_typer(bench.app, name="bench")
 
 

@@ -5,35 +5,79 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from moejax.bench import linear as linear_bench
 from moejax.bench import mla as mla_bench
 from moejax.bench import model as model_bench
 from moejax.bench import moe as moe_bench
 from moejax.bench import msa as msa_bench
+from moejax.bench.products import FORMATS
 from moejax.cli import flags
 from moejax.cli.output import write_rows
+from moejax.tuner.files import read_table
 from moejax_kernels.rounding import TARGETS
 
 app = typer.Typer(help="Time kernels and models.", no_args_is_help=True, rich_markup_mode=None)
 
 Format = Annotated[str, Option(help=f"The weights: bfloat16, {', '.join(TARGETS)}.")]
 KernelBackend = Annotated[str, Option(help="auto, mosaic, triton or xla.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
+KernelFormat = Annotated[str, Option(help=f"The weights: {', '.join(FORMATS)}.")]
+Tokens = Annotated[list[int], Option(help="Tokens a call; repeatable.")]
 
 
 @app.command()
 def moe(
-    shape: Annotated[list[str], Option(help="A layer's shape; repeatable.")] = list(
-        moe_bench.SHAPES
-    ),
-    tokens: Annotated[list[int], Option(help="Tokens a call; repeatable.")] = list(
-        moe_bench.TOKENS
-    ),
-    format: Format = "fp8-block",
+    shape: Annotated[
+        list[str], Option(help=f"A layer's shape; repeatable: {', '.join(moe_bench.SHAPES)}.")
+    ] = list(moe_bench.SHAPES)[:4],
+    tokens: Tokens = list(moe_bench.TOKENS),
+    format: KernelFormat = "fp8-block",
+    activations: flags.Activations = "auto",
+    fold_scales: flags.FoldScales = False,
+    routing: Annotated[
+        str, Option(help="uniform, or skewed: a tenth of the experts take half the tokens.")
+    ] = "uniform",
     backend: KernelBackend = "auto",
-    json: Json = False,
+    tuning: flags.Tuning = None,
+    json: flags.Json = False,
 ) -> None:
     """Time the whole expert layer, from router logits to the weighted sum."""
-    write_rows(moe_bench.run(shape, tokens, format, backend), len(shape) * len(tokens), json)
+    rows = moe_bench.run(
+        shape,
+        tokens,
+        format=format,
+        activations=activations,
+        fold_scales=fold_scales,
+        routing=routing,
+        backend=backend,
+        tuning=read_table(tuning),
+    )
+    write_rows(rows, len(shape) * len(tokens), json)
+
+
+@app.command()
+def linear(
+    outputs: Annotated[int, Option(help="The weight's rows.")] = 6144,
+    inputs: Annotated[int, Option(help="Its columns.")] = 8192,
+    tokens: Tokens = list(linear_bench.TOKENS),
+    format: KernelFormat = "fp8-block",
+    activations: flags.Activations = "auto",
+    fold_scales: flags.FoldScales = False,
+    backend: KernelBackend = "auto",
+    tuning: flags.Tuning = None,
+    json: flags.Json = False,
+) -> None:
+    """Time a linear product, beside XLA's in bfloat16."""
+    rows = linear_bench.run(
+        outputs,
+        inputs,
+        tokens,
+        format=format,
+        activations=activations,
+        fold_scales=fold_scales,
+        backend=backend,
+        tuning=read_table(tuning),
+    )
+    write_rows(rows, len(tokens), json)
 
 
 @app.command()
@@ -45,7 +89,7 @@ def msa(
     ),
     kv_cache: flags.KvCache = "auto",
     backend: KernelBackend = "auto",
-    json: Json = False,
+    json: flags.Json = False,
 ) -> None:
     """Time MiniMax-M3's block selection and sparse attention."""
     cases = msa_bench.cases(phase, length, batch)
@@ -59,7 +103,7 @@ def mla(
     length: Annotated[int, Option(help="Tokens of context.")] = 8192,
     kv_cache: flags.KvCache = "auto",
     backend: KernelBackend = "auto",
-    json: Json = False,
+    json: flags.Json = False,
 ) -> None:
     """Time a decode step of latent attention."""
     write_rows(
@@ -77,7 +121,8 @@ def model(
     context: Annotated[int, Option(help="Prompt tokens a sequence in decode.")] = 1024,
     new_tokens: Annotated[int, Option(help="Decode steps to time.")] = 128,
     prompt_tokens: Annotated[int, Option(help="Tokens in prefill.")] = 8192,
-    json: Json = False,
+    tuning: flags.Tuning = None,
+    json: flags.Json = False,
 ) -> None:
     """Time a whole model's prefill and decode."""
     rows = model_bench.run(
@@ -85,6 +130,7 @@ def model(
         layers=layers,
         format=format,
         backend=flags.parse_backend(backend),
+        tuning=tuning,
         batches=batch,
         context=context,
         prompt_tokens=prompt_tokens,

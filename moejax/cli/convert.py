@@ -16,6 +16,7 @@ def convert(
     dtype: flags.Dtype = "bfloat16",
     quantize: flags.Quantize = None,
     exclude: flags.Exclude = None,
+    fold_scales: flags.FoldScales = False,
     revision: flags.Revision = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     overwrite: Annotated[
@@ -29,6 +30,7 @@ def convert(
         dtype=dtype,
         quantize=quantize,
         exclude=exclude or (),
+        fold_scales=fold_scales,
         max_context=1,  # So that no room is kept for a cache.
         max_batch=1,
         revision=revision,

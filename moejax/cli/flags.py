@@ -12,11 +12,14 @@ Quantize = Annotated[str | None, Option(help=f"Quantize while loading: {', '.joi
 Exclude = Annotated[
     list[str] | None, Option(help="A pattern of weights to keep in the dtype; repeatable.")
 ]
+FoldScales = Annotated[bool, Option("--fold-scales", help="Hold MXFP8 weights as block FP8.")]
 Activations = Annotated[str, Option(help="auto, fp8 or unquantized.")]
 KvCache = Annotated[str, Option(help="auto, which is the dtype, or fp8.")]
 Backend = Annotated[
     str, Option(help="auto, mosaic, triton or xla; or by operation: experts=triton,linear=xla.")
 ]
+Tuning = Annotated[str | None, Option(help="A table that moejax tune wrote.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 TopBlocks = Annotated[str | None, Option(help="Sparse attention's blocks a query, or all.")]
 MaxContext = Annotated[int | None, Option(help="The most tokens in a prompt and its reply.")]
 MaxBatch = Annotated[int | None, Option(help="The most sequences that run at once.")]

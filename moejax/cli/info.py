@@ -1,6 +1,5 @@
 """`moejax info`."""
 
-import os
 from typing import Annotated
 
 from typer import Argument
@@ -9,8 +8,8 @@ from moejax import memory
 from moejax.cli import flags
 from moejax.cli.output import write
 from moejax.describe import describe
-from moejax.plan import Plan, precision_for
-from moejax_checkpoints.opening import open_checkpoint
+from moejax.plan import Plan, open_source, precision_for
+from moejax.tuner.files import read_table
 from moejax_models.config import with_top_blocks
 from moejax_models.presets import PRESETS
 from moejax_models.step import KernelOptions
@@ -21,23 +20,25 @@ def info(
     dtype: flags.Dtype = "bfloat16",
     quantize: flags.Quantize = None,
     exclude: flags.Exclude = None,
+    fold_scales: flags.FoldScales = False,
     activations: flags.Activations = "auto",
     kv_cache: flags.KvCache = "auto",
     top_blocks: flags.TopBlocks = None,
     backend: flags.Backend = "auto",
+    tuning: flags.Tuning = None,
     max_context: flags.MaxContext = None,
     max_batch: flags.MaxBatch = None,
     cache_bytes: flags.CacheBytes = None,
     revision: flags.Revision = None,
 ) -> None:
     """Show a model's sizes, the memory it needs and its backends, without loading its weights."""
-    options = KernelOptions.parse(activations, kv_cache, flags.parse_backend(backend))
-    preset = model in PRESETS and not os.path.isdir(model)
-    checkpoint = None if preset else open_checkpoint(model, revision)
-    config = checkpoint.config if checkpoint else PRESETS[model]
+    options = KernelOptions.parse(
+        activations, kv_cache, flags.parse_backend(backend), read_table(tuning)
+    )
+    checkpoint, config = open_source(model, revision)
     plan = Plan.make(
         with_top_blocks(config, flags.parse_top_blocks(top_blocks)),
-        precision_for(checkpoint, dtype, quantize, exclude or ()),
+        precision_for(checkpoint, dtype, quantize, exclude or (), fold_scales),
         checkpoint.expected if checkpoint else lambda spec: None,
         options,
         (max_context, max_batch, cache_bytes),

@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import moejax
+from moejax_kernels import dequantize
+from moejax_models import sizes
 from tests.support import arrays
 from tests.support.granite import GRANITE, TEXT
 
@@ -35,6 +38,20 @@ def test_float32_logits_and_64_greedy_tokens():
     assert alone.token_ids == greedy.tolist()
     assert alone.text == lm.tokenizer.decode(greedy)
     assert lm.generate([text[:40], CHAT])[1].token_ids == alone.token_ids
+
+
+def test_what_folding_mxfp8_scales_costs():
+    def pairs():
+        models = (
+            moejax.load(GRANITE, quantize="mxfp8", fold_scales=f).model for f in (False, True)
+        )
+        for both in zip(*map(sizes.matrices, models), strict=True):
+            yield [np.asarray(dequantize(weight)) for weight in both]
+
+    counts = [(np.sum(a != b), a.size, arrays.error(b, a)) for a, b in pairs()]
+    changed, total, errors = zip(*counts, strict=True)
+    print(f"{sum(changed) / sum(total):.1e} of the weights change; worst matrix {max(errors):.1e}")
+    assert max(errors) < 1e-3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

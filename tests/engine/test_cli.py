@@ -4,10 +4,11 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from moejax.bench import moe
+from moejax.bench import moe, products
 from moejax.cli import app, output
 from tests.support import tiny
 from tests.support.errors import refused
@@ -65,7 +66,7 @@ def test_info_says_when_a_model_does_not_fit():
 
 
 def test_bench_moe(monkeypatch):
-    monkeypatch.setitem(moe.SHAPES, "small", (8, 2, 512, 512))
+    monkeypatch.setitem(moe.SHAPES, "small", ((8, 512, 512), 2))
     flags = ("bench", "moe", "--shape", "small", "--tokens", 1, "--tokens", 512)
     one, many = map(json.loads, run(*flags, "--json").splitlines())
     assert (
@@ -74,6 +75,21 @@ def test_bench_moe(monkeypatch):
     assert (one["weight_mb"], many["weight_mb"], many["gflop"]) == (2, 6, 1.6)
     assert many["us"] > one["us"] > 1  # So the work was not optimized away.
     assert "weight_mb" in run(*flags[:-2])
+
+
+def test_bench_linear():
+    sizes = ("--outputs", 1024, "--inputs", 2048, "--tokens", 100)
+    row = json.loads(run("bench", "linear", *sizes, "--format", "fp8-channel", "--json"))
+    want = {"shape": "1024x2048", "activations": "fp8", "weight_mb": 2, "gflop": 0.4}
+    assert row.items() >= want.items()
+    assert min(row["us"], row["xla_bfloat16_us"]) > 1
+
+
+@pytest.mark.parametrize(("count", "top_k", "hot"), [(128, 4, 13), (256, 8, 26), (8, 2, 1)])
+def test_skewed_routing_gives_a_tenth_of_the_experts_half_of_the_choices(count, top_k, hot):
+    for logits in products.router_logits((2, 4096, count), top_k, "skewed"):
+        loads = np.bincount(np.argsort(-logits)[:, :top_k].ravel())
+        assert np.sort(loads)[-hot:].sum() / loads.sum() == pytest.approx(0.5, abs=0.02)
 
 
 def test_bench_msa_and_mla():

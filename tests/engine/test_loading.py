@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import moejax
-from tests.support import simulate, tiny
+from tests.support import arrays, simulate, tiny
 from tests.support.errors import refused
 
 
@@ -43,6 +43,20 @@ def test_random_models_are_seeded():
         moejax.random("qwen")
     with refused("layers must be an integer from 1 to 48"):
         moejax.random("qwen3-30b-a3b", layers=49)
+
+
+def test_folded_scales_keep_the_weights_and_survive_saving(tmp_path):
+    exact, folded = (
+        tiny.load("m3-mxfp8", activations="unquantized", fold_scales=fold) for fold in (False, True)
+    )
+    assert "mxfp8" not in folded.describe().split("Weights")[1]
+    assert arrays.error(folded.logits([5, 6, 7]), exact.logits([5, 6, 7])) < 1e-4
+    folded.save(tmp_path / "folded")
+    again = moejax.load(tmp_path / "folded", dtype="float32", cache_bytes=2**22)
+    want = tiny.load("m3-mxfp8", fold_scales=True).logits([5, 6, 7])
+    np.testing.assert_array_equal(again.logits([5, 6, 7]), want)
+    with refused("fold_scales is for mxfp8 weights"):
+        tiny.load(quantize="nvfp4", fold_scales=True)
 
 
 def test_describe_says_what_runs_where_and_why():

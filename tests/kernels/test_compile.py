@@ -1,5 +1,6 @@
 """The GPU kernels build at real sizes, on a machine with no GPU."""
 
+import dataclasses
 import functools
 
 import jax
@@ -15,7 +16,7 @@ from moejax_kernels import (
     latent_attention,
     linear,
     paged_attention,
-    quantize,
+    quantized,
     route,
     select_blocks,
     sparse_attention,
@@ -24,9 +25,9 @@ from moejax_models import presets
 from moejax_models.decoder import outline
 from moejax_models.precision import Precision
 from moejax_models.step import KernelOptions
-from tests.support import simulate
+from tests.support import arrays, simulate
 
-SHARED_MEMORY = {89: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
 
 def shaped(*shape, dtype=jnp.bfloat16):
@@ -34,7 +35,7 @@ def shaped(*shape, dtype=jnp.bfloat16):
 
 
 def weight(format, *shape):
-    return shaped(*shape) if format == "bfloat16" else jax.eval_shape(quantize, shaped(*shape))
+    return shaped(*shape) if format == "bfloat16" else quantized.outline(shape, format)
 
 
 def build(capability, function, *args):
@@ -43,11 +44,12 @@ def build(capability, function, *args):
         text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     for kernel in kernels:
         assert kernel.asm["cubin"]
+        assert "ftz.bf16" not in kernel.asm["ptx"]  # Widening packed weights needs subnormals.
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
     return {kernel.name for kernel in kernels} | ({"mosaic"} if "mosaic_gpu" in text else set())
 
 
-@pytest.mark.parametrize("capability", [89, 90])
+@pytest.mark.parametrize("capability", [89, 90, 100])
 @pytest.mark.parametrize("format", ["fp8-block", "bfloat16"])
 @pytest.mark.parametrize("tokens", [1, 64, 8192])
 def test_expert_layer(capability, format, tokens):
@@ -60,6 +62,25 @@ def test_expert_layer(capability, format, tokens):
     assert built & {"vector_gemm", "tile_gemm", "mosaic"} == {gemm[tokens]}
 
 
+@pytest.mark.parametrize("capability", [89, 90, 100])
+@pytest.mark.parametrize(
+    ("format", "activations", "tokens"),
+    [(format, "auto", tokens) for format in arrays.OTHER_FORMATS for tokens in (1, 8192)]
+    + [("mxfp4", "fp8", 1), ("mxfp4", "auto", 64), ("nvfp4", "fp8", 64)]
+    + [("fp8-channel", "unquantized", 1), ("fp8-tensor", "fixed", 8192)],
+)
+def test_the_other_formats(capability, format, activations, tokens):
+    """At gpt-oss's sizes, where the last step is partial."""
+    matrix = weight(format, 32, 2880, 2880)
+    if activations == "fixed":
+        matrix = dataclasses.replace(matrix, input_scale=shaped(32, 1, 1, dtype=jnp.float32))
+        activations = "fp8"
+    layer = functools.partial(experts, activations=activations, backend="triton")
+    chosen = shaped(tokens, 4, dtype=jnp.int32), shaped(tokens, 4)
+    built = build(capability, layer, shaped(tokens, 2880), *chosen, matrix, matrix, matrix)
+    assert built & {"vector_gemm", "tile_gemm"}
+
+
 @pytest.mark.parametrize(
     ("tokens", "gemm"), [(1, "vector_gemm"), (17, "tile_gemm"), (8192, "mosaic")]
 )
@@ -67,7 +88,7 @@ def test_linear(tokens, gemm):
     assert gemm in build(90, linear, shaped(tokens, 2048), weight("fp8-block", 4096, 2048))
 
 
-@pytest.mark.parametrize("capability", [89, 90])
+@pytest.mark.parametrize("capability", [89, 90, 100])
 @pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (64, 64), (8192, 4)])
 def test_attention(capability, tokens, sequences):
     shapes = [(sequences + 1,), (sequences,), (sequences, 64)]
@@ -82,6 +103,7 @@ def test_attention(capability, tokens, sequences):
     ("capability", "tokens", "heads", "cache_dtype"),
     [
         (89, 64, 128, "bfloat16"),
+        (100, 64, 128, "bfloat16"),
         (90, 64, 16, "bfloat16"),
         (90, 8192, 128, "bfloat16"),
         (90, 64, 128, "float8_e4m3fn"),
@@ -112,8 +134,11 @@ def test_a_whole_layer(name, first_layer, tokens):
     assert ("vector_gemm" if tokens == 1 else "sum_rows") in built
 
 
-@pytest.mark.parametrize(("tokens", "name"), [(1, "triton"), (8192, "triton"), (8192, "mosaic")])
-def test_sparse_attention(tokens, name):
+@pytest.mark.parametrize(
+    ("capability", "tokens", "name"),
+    [(90, 8192, "mosaic"), *((c, tokens, "triton") for c in (89, 90, 100) for tokens in (1, 8192))],
+)
+def test_sparse_attention(capability, tokens, name):
     def layer(q, index_q, cache, index_keys, batch):
         blocks = select_blocks(index_q, index_keys, batch, Selection(), backend=name)
         return sparse_attention(q, cache, batch, blocks, backend=name)
@@ -121,6 +146,6 @@ def test_sparse_attention(tokens, name):
     batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in [(2,), (1,), (1, 1024)]))
     caches = KVCache(*[shaped(1024, 4, 128, 128)] * 2), shaped(1024, 1, 128, 128)
     queries = shaped(tokens, 64, 128), shaped(tokens, 4, 128)
-    built = build(90 if name == "mosaic" else 89, layer, *queries, *caches, batch)
+    built = build(capability, layer, *queries, *caches, batch)
     attend = "attend_query" if tokens == 1 else "attend_blocks"
     assert built >= ({"mosaic"} if name == "mosaic" else {"score_blocks", "keep_best", attend})

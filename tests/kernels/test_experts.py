@@ -10,38 +10,9 @@ from moejax_kernels.errors import ArgumentError
 from moejax_kernels.minifloats import FP8
 from moejax_kernels.moe import reference
 from tests.support import arrays
+from tests.support.expert_layer import check, choices, layer
 
 GPU_BACKENDS = ("triton", "mosaic")
-
-
-def layer(rng, format, count=5, hidden=256, width=384):
-    shapes = [(count, width, hidden)] * 2 + [(count, hidden, width)]
-    return [arrays.weight(rng, shape, format) for shape in shapes]
-
-
-def choices(rng, tokens, count, top_k):
-    return rng.random((tokens, count)).argsort(1)[:, :top_k].astype(np.int32)
-
-
-def check(
-    rng, backend, ids, format="fp8-block", activations="fp8", biased=False, change=None,
-    options=None, **sizes,
-):  # fmt: skip
-    matrices, options = layer(rng, format, **sizes), dict(options or {})
-    matrices = change(matrices) if change else matrices
-    if biased:
-        options["biases"] = [
-            jnp.asarray(arrays.normal(rng, m.shape[:2], "bfloat16")) for m in matrices
-        ]
-    x = arrays.tokens(rng, len(ids), matrices[0].shape[2], format)
-    x = jnp.where((ids < 0).all(1, keepdims=True), jnp.nan, x)  # Rows that nothing may read.
-    args = (x, jnp.asarray(ids), jnp.asarray(rng.random(ids.shape, np.float32)), *matrices)
-    got = experts(*args, **options, activations=activations, backend=backend)
-    assert got.dtype == x.dtype
-    # Two products in a row: twice the bound of one.
-    bound = 2 * arrays.FORMATS["fp8-block" if "fp" in format else format, activations]
-    assert arrays.error(got, reference.experts(*args, activations == "fp8", **options)) < bound
-    return args, got
 
 
 @pytest.mark.parametrize(("format", "activations"), arrays.FORMATS)
@@ -57,22 +28,6 @@ def test_matches_the_reference(rng, backend, format, activations, tokens):
 def test_a_clamped_swiglu(rng, backend, tokens):
     swiglu = Swiglu(alpha=1.702, limit=0.5, offset=1.0)
     check(rng, backend, choices(rng, tokens, 5, 2), options={"swiglu": swiglu}, width=128)
-
-
-@pytest.mark.parametrize("activations", ["fp8", "unquantized"])
-@pytest.mark.parametrize("format", ["fp8-tensor", "mxfp8", "mxfp4", "nvfp4"])
-def test_the_other_formats(rng, format, activations):
-    check(rng, "auto", choices(rng, 6, 5, 2), format, activations, biased=True)
-
-
-def test_each_matrix_of_each_expert_has_its_own_input_scale(rng):
-    def fix(matrices):
-        scales = jnp.asarray(2 ** rng.uniform(-10, -4, (3, 5, 1, 1)), jnp.float32)  # Some saturate.
-        return [
-            dataclasses.replace(m, input_scale=s) for m, s in zip(matrices, scales, strict=True)
-        ]
-
-    check(rng, "auto", choices(rng, 6, 5, 2), "fp8-tensor", change=fix)
 
 
 def test_one_matrix_left_unquantized(rng):

@@ -11,7 +11,7 @@ from moejax_kernels.dense import reference
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.minifloats import FP8, to_fp8
 from moejax_kernels.quantized import outline
-from moejax_kernels.rounding import TARGETS, round_activations
+from moejax_kernels.rounding import TARGETS, fold_scales, round_activations
 from tests.support import arrays
 
 BLOCK = outline((128, 128), "fp8-block")
@@ -150,3 +150,15 @@ def test_nothing_past_the_end_of_a_row_is_read():
 def test_an_unknown_format_is_refused():
     with pytest.raises(ArgumentError, match=r"fp8-block.*'int3'"):
         quantize(jnp.ones((4, 4)), "int3")
+
+
+def test_folding_changes_only_tiny_values(rng):
+    sizes = 2 ** rng.uniform(-20, 0, (2, 200, 10)).astype(np.float32).repeat(32, 2)
+    exact = quantize(jnp.asarray(rng.standard_normal(sizes.shape, np.float32) * sizes), "mxfp8")
+    folded = fold_scales(exact)
+    assert (folded.format, folded.scales.shape) == ("fp8-block", (2, 2, 3))
+    want, got = (np.asarray(dequantize(weight))[1, :128, 256:] for weight in (exact, folded))
+    largest, changed = np.abs(want).max(), got != want
+    assert changed.any()
+    assert np.abs(want[changed]).max() < 2**-13 * largest
+    assert np.abs(got - want).max() < 2**-17 * largest

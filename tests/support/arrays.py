@@ -1,9 +1,11 @@
 """Random inputs for the kernel tests, and the error that they are judged by."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 
-from moejax_kernels import KVCache, RaggedBatch, quantize
+from moejax_kernels import KVCache, QuantizedArray, RaggedBatch, quantize
 
 # (weights, activations): the bound on the relative L2 error of one product. Rounding the output to
 # bfloat16 costs 0.0017; an FP8 input adds ties that round the other way.
@@ -13,6 +15,14 @@ FORMATS = {
     ("fp8-block", "unquantized"): 4e-3,
     ("fp8-block", "fp8"): 1e-2,
 }
+_BLOCKS = {
+    "fp8-tensor": (128, 128),
+    "fp8-channel": (1, 128),
+    "mxfp8": (1, 32),
+    "mxfp4": (1, 32),
+    "nvfp4": (1, 16),
+}
+OTHER_FORMATS = tuple(_BLOCKS)  # Held to block FP8's bounds.
 
 
 def error(got, want):
@@ -22,22 +32,32 @@ def error(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
-def _uneven(rng, shape, block):
+def _uneven(rng, shape, rows, columns):
     """Normal values whose size varies from block to block, so that a misplaced scale shows."""
     *lead, n, k = shape
-    sizes = 2 ** rng.uniform(-2, 1, (*lead, -(-n // block), -(-k // 128))).astype(np.float32)
-    sizes = sizes.repeat(block, -2).repeat(128, -1)[..., :n, :k]
+    sizes = 2 ** rng.uniform(-2, 1, (*lead, -(-n // rows), -(-k // columns))).astype(np.float32)
+    sizes = sizes.repeat(rows, -2).repeat(columns, -1)[..., :n, :k]
     return rng.standard_normal(shape, np.float32) * sizes
 
 
 def tokens(rng, count, width, format):
     dtype = jnp.float32 if format == "float32" else jnp.bfloat16
-    return jnp.asarray(_uneven(rng, (count, width), 1).astype(dtype))
+    return jnp.asarray(_uneven(rng, (count, width), 1, 128).astype(dtype))
 
 
 def weight(rng, shape, format):
-    values = jnp.asarray(_uneven(rng, shape, 128) * shape[-1] ** -0.5)
+    block = _BLOCKS.get(format, (128, 128))
+    values = jnp.asarray(_uneven(rng, shape, *block) * shape[-1] ** -0.5)
+    if format == "fp8-channel":  # Each row as a matrix of its own.
+        rows = quantize(values[..., None, :], "fp8-tensor")
+        return QuantizedArray(rows.values[..., 0, :], rows.scales[..., 0], format)
     return quantize(values, format) if "fp" in format else values.astype(format)
+
+
+def with_input_scale(rng, weight):
+    """A fixed scale for each matrix's inputs, some so small that the inputs saturate."""
+    scales = 2 ** rng.uniform(-10, -4, (*weight.shape[:-2], 1, 1))
+    return dataclasses.replace(weight, input_scale=jnp.asarray(scales, jnp.float32))
 
 
 def normal(rng, shape, dtype):

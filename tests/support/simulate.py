@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib.util
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -14,6 +14,7 @@ import pytest
 from moejax_kernels import backends, triton_launch
 
 AVAILABLE = jax.__version_info__ >= (0, 11, 2) and importlib.util.find_spec("jax_triton")
+DEVICE = "Simulated GPU"
 NEEDS = "the GPU kernels need Python 3.12, JAX 0.11.2 and jax-triton"
 _TRITON_TYPES = {
     "bfloat16": "bf16",
@@ -24,7 +25,10 @@ _TRITON_TYPES = {
     "uint16": "bf16",  # As a cache that was made on the CPU holds it.
 }
 _LAUNCH_OPTIONS = ("num_warps", "num_stages")
-_LOCK = threading.Lock()  # Triton's interpreter patches its language globally.
+# One thread interprets, since Triton patches its language globally. It starts here: one started
+# from XLA's threads would flush subnormals to zero, as they do and the GPU's multiply does not.
+_INTERPRETER = ThreadPoolExecutor(1)
+_INTERPRETER.submit(int).result()
 
 
 @contextlib.contextmanager
@@ -43,7 +47,7 @@ def _pretend(gpu, call):
 @contextlib.contextmanager
 def interpreted():
     """Inside, Triton and Mosaic kernels run in their interpreters, with poisoned outputs."""
-    with _pretend(backends.Gpu(capability=90, cores=3), _interpret):
+    with _pretend(backends.Gpu(DEVICE, capability=90, cores=3), _interpret):
         from jax.experimental import pallas as pl
         from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -76,7 +80,7 @@ def compiled(capability):
         kernels.append(_compile(capability, kernel, [*inputs, *jax.tree.leaves(out)], options))
         return jax.ffi.ffi_call(kernel.__name__, out)(*jax.tree.leaves(inputs))
 
-    with _pretend(backends.Gpu(capability, cores=132), call):
+    with _pretend(backends.Gpu(DEVICE, capability, cores=132), call):
         yield kernels
 
 
@@ -102,8 +106,8 @@ def _interpret(kernel, grid, *inputs, out, **options):
     def run(*arrays):
         outputs = jax.tree.map(_poison, out)
         arrays = [a if a is None else np.array(a, order="C") for a in arrays]
-        with _LOCK, np.errstate(all="ignore"):
-            _run_grid(kernel, grid, [*arrays, *jax.tree.leaves(outputs)], constants)
+        arrays += jax.tree.leaves(outputs)
+        _INTERPRETER.submit(_run_grid, kernel, grid, arrays, constants).result()
         return outputs
 
     return jax.pure_callback(run, out, *inputs)
@@ -113,6 +117,7 @@ def _poison(like):
     return np.full(like.shape, 2**30 if like.dtype == np.int32 else np.nan, like.dtype)
 
 
+@np.errstate(all="ignore")
 def _run_grid(kernel, grid, arrays, constants):
     import triton.language as tl
     from triton.runtime import interpreter
@@ -164,6 +169,8 @@ def _narrow_floats():
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
+    from moejax_kernels.gemm import triton_packed
+
     narrow = {tl.bfloat16: jnp.bfloat16, tl.float8e4nv: jnp.float8_e4m3fn}
 
     def numbers(handle):
@@ -180,4 +187,16 @@ def _narrow_floats():
     def dot(self, a, b, total, *precision):
         return TensorHandle(numbers(a) @ numbers(b) + total.data, total.dtype.scalar)
 
-    return {"cast_impl": cast, "create_fp_to_fp": cast, "create_dot": dot}
+    def assembly(self, text, constraints, values, *rest):
+        """The kernels' one line of PTX."""
+        assert text == triton_packed.MULTIPLY_PAIRS.value
+        a, b = (value.data[..., None].copy().view(jnp.bfloat16) for value in values)
+        result = TensorHandle((a * b).view(np.uint32)[..., 0], tl.uint32)
+        return mock.Mock(get_result=lambda index: result)
+
+    return {
+        "cast_impl": cast,
+        "create_fp_to_fp": cast,
+        "create_dot": dot,
+        "create_inline_asm": assembly,
+    }

@@ -4,18 +4,19 @@ import functools
 
 import jax
 
-from moejax_kernels.gemm import Rows, operands, scaling, triton_tile, triton_vector
+from moejax_kernels.gemm import Rows, fixed_scale, numerics_of, operands, triton_tile, triton_vector
+from moejax_kernels.gemm.plans import Plan
 from moejax_kernels.gemm.triton_rows import to_rows
 from moejax_kernels.quantized import Weight
 
-_VECTOR_TOKENS = 2  # The vector kernel reads the weight once a token.
 
-
-@functools.partial(jax.jit, static_argnames="fp8")
-def linear(x: jax.Array, weight: Weight, fp8: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("fp8", "plan"))
+def linear(x: jax.Array, weight: Weight, fp8: bool, plan: Plan) -> jax.Array:
     """x [T, K], weight [N, K] -> [T, N]."""
-    matrix, rule = operands(weight), scaling(weight, fp8)
-    if len(x) <= _VECTOR_TOKENS:
-        return triton_vector.multiply(x, matrix, scaling=rule, dtype=x.dtype)
-    rows = to_rows(x, None, len(x), rule) if rule else Rows(x, None)
-    return triton_tile.grouped_gemm(rows, matrix, None, None, triton_tile.pick_tile(len(x))).values
+    matrix, numerics, (config,) = operands(weight), numerics_of(weight, fp8), plan.configs
+    if plan.kernel == "vector":
+        return triton_vector.multiply(x, matrix, numerics, config, dtype=x.dtype)
+    rows = Rows(x, None)
+    if numerics.scaling or numerics.planes:
+        rows = to_rows(x, None, len(x), numerics, fixed=fixed_scale(weight, numerics))
+    return triton_tile.grouped_gemm(rows, matrix, numerics, plan.rows, config).values

@@ -6,13 +6,52 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from moejax_kernels.quantized import GROUP, QuantizedArray, Weight, block_of, format_of
+from moejax_kernels.quantized import FORMATS, GROUP, QuantizedArray, Weight, block_of, format_of
 
 MOSAIC_TILE = 128  # Rows of a Mosaic tile: two warpgroups of 64.
+SCALINGS = (None, "amax", "power", "mx", "row", "fixed")
+
+
+class Numerics(NamedTuple):
+    """How a product's operands are stored and rounded.
+
+    Attributes:
+        format: the weight's quantized format or dtype.
+        scaling: None if the inputs are not rounded to FP8. Otherwise their scale is, for each 128,
+            set by their "amax" or that rounded up to a "power" of two; such a power for each 32
+            ("mx"); set by the amax of the whole "row"; or "fixed" by the weight.
+    """
+
+    format: str
+    scaling: str | None
+
+    @property
+    def bits(self) -> int:
+        return FORMATS[self.format].bits if self.format in FORMATS else 16
+
+    @property
+    def span(self) -> int:
+        """The inputs that share a weight's scale, or 0 if no scale varies along a row."""
+        return FORMATS[self.format].block[1] if self.format in FORMATS else 0
+
+    @property
+    def planes(self) -> int:
+        """For weights that are widened and scaled before a product, their number in 16 bits."""
+        return 16 // self.bits if 0 < self.span < GROUP else 0
+
+    @property
+    def scaled_rows(self) -> bool:
+        """Whether a GEMM's input comes with scales. Those of "mx" fit in bfloat16's exponent."""
+        return self.scaling not in (None, "mx")
+
+    @property
+    def chained(self) -> bool:
+        """Whether a gated GEMM writes the next one's input itself."""
+        return not self.planes and self.scaling in (None, "amax", "power")
 
 
 class Rows(NamedTuple):
-    """A GEMM's input: bfloat16 [R, K], or E4M3 [R, K] with float32 scales [ceil(K / 128), R]."""
+    """A GEMM's input [R, K], with float32 scales [ceil(K / 128), R] if it was rounded to E4M3."""
 
     values: jax.Array
     scales: jax.Array | None
@@ -33,52 +72,85 @@ class Tiles(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """A GEMM's weights [E, N, K], their scales if they are FP8, and their float32 biases [E, N]."""
+    """The arrays that a kernel takes for a weight.
+
+    Attributes:
+        values: [E, N, K], or [E, N, K / 2] in a 4-bit format.
+        scales: those that vary along a row.
+        outer: float32 [E, 1 or N, 1], the scales that multiply a whole sum.
+        bias: float32 [E, N].
+    """
 
     values: jax.Array
     scales: jax.Array | None
+    outer: jax.Array | None
     bias: jax.Array | None
 
 
 def operands(weight: Weight, bias: jax.Array | None = None) -> Matrix:
-    """The arrays that a kernel takes for a weight."""
-    if isinstance(weight, QuantizedArray):
-        return Matrix(weight.values, weight.scales, bias)
-    return Matrix(weight, None, bias)
+    if not isinstance(weight, QuantizedArray):
+        return Matrix(weight, None, None, bias)
+    if block_of(weight)[1]:
+        return Matrix(weight.values, weight.scales, weight.global_scale, bias)
+    return Matrix(weight.values, None, weight.scales, bias)
+
+
+def numerics_of(weight: Weight, fp8: bool) -> Numerics:
+    """`fp8` says whether the inputs are rounded."""
+    if not fp8 or not isinstance(weight, QuantizedArray):
+        scaling = None
+    elif weight.input_scale is not None:
+        scaling = "fixed"
+    elif weight.format.startswith("mx"):
+        scaling = "mx"
+    elif not block_of(weight)[1]:
+        scaling = "row"
+    else:
+        scaling = "power" if weight.power_of_two else "amax"
+    return Numerics(format_of(weight), scaling)
+
+
+def fixed_scale(weight: Weight, numerics: Numerics) -> jax.Array | None:
+    """The weight's fixed input scale [..., 1, 1], if it is in use."""
+    if isinstance(weight, QuantizedArray) and numerics.scaling == "fixed":
+        return weight.input_scale
+    return None
 
 
 def obstacles(
     dtype: jnp.dtype, weights: Sequence[Weight], fp8: Sequence[bool]
 ) -> dict[str, str | None]:
-    """What keeps the Triton and the Mosaic GEMMs from taking `weights` [..., N, K]."""
-    triton = mosaic = None
-    if len(set(zip(map(format_of, weights), fp8, strict=True))) > 1:
-        triton = "the matrices differ in format"
-    for weight, rounded in zip(weights, fp8, strict=True):
-        n, k = weight.shape[-2:]
-        if k % 16:
-            triton = f"{k} inputs are not a multiple of 16"
-        if n % MOSAIC_TILE or k % GROUP:
-            mosaic = f"{n} outputs and {k} inputs are not both multiples of {MOSAIC_TILE}"
-        if not isinstance(weight, QuantizedArray):
-            continue
-        if not rounded:
-            mosaic = "it multiplies FP8 weights by FP8 activations only"
-        if weight.format != "fp8-block":
-            triton = f"it does not read {weight.format}"
-        elif block_of(weight) != (GROUP, GROUP):
-            triton = f"the blocks are {block_of(weight)}, not {GROUP} x {GROUP}"
-        elif rounded and weight.input_scale is not None:
-            triton = "it does not take a fixed input scale"
-    if len({w.power_of_two for w in weights if isinstance(w, QuantizedArray)}) > 1:
-        triton = "the matrices round their inputs differently"
+    """What keeps each backend from taking `weights` [..., N, K] together."""
+    kinds = list(map(numerics_of, weights, fp8))
+    triton = next(filter(None, map(_triton_obstacle, weights, kinds)), None)
+    mosaic = next(filter(None, map(_mosaic_obstacle, weights, kinds)), None)
+    if len(set(kinds)) > 1:
+        triton = "the matrices differ in format, or in how they round their inputs"
     if dtype != jnp.bfloat16:
         triton = f"it takes bfloat16 activations, not {dtype}"
-    return {"triton": triton, "mosaic": triton or mosaic}
+    return {"triton": triton, "mosaic": triton or mosaic, "xla": None}
 
 
-def scaling(weight: Weight, fp8: bool) -> str | None:
-    """How a kernel scales its inputs for FP8: by "amax", by a "power" of two, or not at all."""
-    if not fp8 or not isinstance(weight, QuantizedArray):
-        return None
-    return "power" if weight.power_of_two else "amax"
+def _triton_obstacle(weight: Weight, numerics: Numerics) -> str | None:
+    if isinstance(weight, QuantizedArray):
+        if weight.format == "int4":
+            return "it does not read int4"
+        if block_of(weight) != FORMATS[weight.format].block:
+            return f"the blocks are {block_of(weight)}, not {FORMATS[weight.format].block}"
+        if weight.power_of_two and numerics.scaling == "row":
+            return "it does not round a whole row's scale to a power of two"
+    k, unit = weight.shape[-1], 16 * (numerics.planes or 1)
+    return f"{k} inputs are not a multiple of {unit}" if k % unit else None
+
+
+def _mosaic_obstacle(weight: Weight, numerics: Numerics) -> str | None:
+    n, k = weight.shape[-2:]
+    if numerics.format not in ("bfloat16", "fp8-block"):
+        return f"it does not read {numerics.format}"
+    if numerics.scaling == "fixed":
+        return "it does not take a fixed input scale"
+    if numerics == ("fp8-block", None):
+        return "it multiplies FP8 weights by FP8 activations only"
+    if n % MOSAIC_TILE or k % GROUP:
+        return f"{n} outputs and {k} inputs are not both multiples of {MOSAIC_TILE}"
+    return None

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from moejax_kernels import backends, gemm
 from moejax_kernels.errors import ArgumentError
+from moejax_kernels.gemm.choosing import choose
+from moejax_kernels.gemm.tuning import TuningTable
 from moejax_kernels.quantized import Weight, check_weight, fp8_inputs
 from moejax_kernels.swiglu import Swiglu
-
-_MOSAIC_ROWS = 48  # Rows an expert above which most experts overflow Triton's 64-row tile.
 
 
 def experts(
@@ -28,6 +27,7 @@ def experts(
     weigh_input: bool = False,
     activations: str = "auto",
     backend: str = "auto",
+    tuning: TuningTable | None = None,
 ) -> jax.Array:
     """Computes `sum_j weights[t, j] * down_e(swiglu(gate_e(x[t]), up_e(x[t])))`, `e = ids[t, j]`.
 
@@ -44,19 +44,21 @@ def experts(
         weigh_input: whether a weight multiplies its expert's input, in place of its output.
         activations: as for `linear`; it applies to the inputs of both products.
         backend: "auto", "mosaic", "triton" or "xla".
+        tuning: as for `linear`.
 
     Returns:
         [T, H] in `x`'s dtype.
     """
     matrices = (gate, up, down)
     _check(x, ids, weights, matrices, biases)
-    name = choose(ids.size, x.dtype, matrices, activations, backend).backend
+    _, plan = choose(matrices, len(x), ids.shape[1], x.dtype, activations, backend, tuning)
     run = functools.partial(
-        importlib.import_module(f"{__name__}.{name}").experts,
+        importlib.import_module(f"{__name__}.{plan.backend}").experts,
         matrices=matrices,
         biases=(None,) * 3 if biases is None else tuple(b.astype(jnp.float32) for b in biases),
         fp8=fp8_inputs(matrices, activations),
         swiglu=swiglu,
+        **({"plan": plan} if plan.configs else {}),
     )
     ids, weights = ids.astype(jnp.int32), weights.astype(jnp.float32)
     if not weigh_input:
@@ -65,18 +67,6 @@ def experts(
     rows = (x[:, None] * weights[:, :, None]).astype(x.dtype).reshape(ids.size, -1)
     out = run(rows, ids.reshape(-1, 1), jnp.ones((ids.size, 1), jnp.float32))
     return out.reshape(*ids.shape, -1).sum(1, jnp.float32).astype(x.dtype)
-
-
-def choose(
-    pairs: int, dtype: jnp.dtype, matrices: Sequence[Weight], activations: str, backend: str
-) -> backends.Choice:
-    """The backend that `experts` uses for `pairs` (token, expert) pairs."""
-    obstacles = gemm.obstacles(dtype, matrices, fp8_inputs(matrices, activations)) | {"xla": None}
-    if pairs > _MOSAIC_ROWS * matrices[0].shape[0]:
-        order, why = ("mosaic", "triton", "xla"), f"over {_MOSAIC_ROWS} rows an expert"
-    else:
-        order, why = ("triton", "xla", "mosaic"), f"at most {_MOSAIC_ROWS} rows an expert"
-    return backends.choose("experts", backend, {name: obstacles[name] for name in order}, why)
 
 
 def _check(

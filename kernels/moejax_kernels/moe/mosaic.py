@@ -4,9 +4,10 @@ import functools
 
 import jax
 
-from moejax_kernels.gemm import MOSAIC_TILE, operands, scaling
+from moejax_kernels.gemm import MOSAIC_TILE, numerics_of, operands
 from moejax_kernels.gemm.mosaic import grouped_gemm
-from moejax_kernels.moe import grouped
+from moejax_kernels.gemm.triton_rows import to_rows
+from moejax_kernels.moe.triton_sort import combine, sort_pairs
 from moejax_kernels.quantized import Weight
 from moejax_kernels.swiglu import Swiglu
 
@@ -22,8 +23,9 @@ def experts(
     swiglu: Swiglu,
 ) -> jax.Array:
     """x [T, H], ids and weights [T, k], and the rest for gate, up and down -> [T, H]."""
-    rule = scaling(matrices[0], fp8[0])
-    gemm = functools.partial(grouped_gemm, swiglu=swiglu, scaling=rule)
-    return grouped.run(
-        gemm, MOSAIC_TILE, x, ids, weights, list(map(operands, matrices, biases)), rule
-    )
+    gate, up, down = map(operands, matrices, biases)
+    numerics = numerics_of(matrices[0], fp8[0])
+    position, tiles = sort_pairs(ids, len(gate.values), MOSAIC_TILE)
+    rows = to_rows(x, position, len(tiles.expert) * MOSAIC_TILE, numerics)
+    hidden = grouped_gemm(rows, gate, up, tiles, swiglu, numerics.scaling)
+    return combine(grouped_gemm(hidden, down, None, tiles).values, position, weights)

@@ -5,15 +5,15 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from moejax_kernels.gemm import operands, scaling, triton_tile, triton_vector
-from moejax_kernels.moe import grouped
+from moejax_kernels.gemm import Rows, fixed_scale, numerics_of, operands, triton_tile, triton_vector
+from moejax_kernels.gemm.plans import Plan
+from moejax_kernels.gemm.triton_rows import to_rows
+from moejax_kernels.moe.triton_sort import combine, sort_pairs
 from moejax_kernels.quantized import Weight
 from moejax_kernels.swiglu import Swiglu
 
-_VECTOR_TOKENS = 2  # The vector kernel reads an expert again for each token that chose it.
 
-
-@functools.partial(jax.jit, static_argnames=("fp8", "swiglu"))
+@functools.partial(jax.jit, static_argnames=("fp8", "swiglu", "plan"))
 def experts(
     x: jax.Array,
     ids: jax.Array,
@@ -22,15 +22,27 @@ def experts(
     biases: tuple[jax.Array | None, ...],
     fp8: tuple[bool, ...],
     swiglu: Swiglu,
+    plan: Plan,
 ) -> jax.Array:
     """x [T, H], ids and weights [T, k], and the rest for gate, up and down -> [T, H]."""
     gate, up, down = map(operands, matrices, biases)
-    rule = scaling(matrices[0], fp8[0])
-    if len(x) <= _VECTOR_TOKENS:
-        multiply = functools.partial(triton_vector.multiply, experts=ids, scaling=rule)
-        hidden = multiply(x, gate, up=up, swiglu=swiglu, dtype=jnp.float32 if rule else x.dtype)
-        return multiply(hidden, down, mix=weights, dtype=x.dtype)
-    # Half as much again as the mean, so that few experts need a second tile and a second read.
-    tile = triton_tile.pick_tile(1.5 * ids.size / len(gate.values))
-    gemm = functools.partial(triton_tile.grouped_gemm, tile=tile, swiglu=swiglu, scaling=rule)
-    return grouped.run(gemm, tile, x, ids, weights, (gate, up, down), rule)
+    numerics, (first, second) = numerics_of(matrices[0], fp8[0]), plan.configs
+    if plan.kernel == "vector":
+        multiply = functools.partial(triton_vector.multiply, experts=ids)
+        dtype = jnp.float32 if numerics.scaling else x.dtype
+        middle = multiply(x, gate, numerics, first, up=up, swiglu=swiglu, dtype=dtype)
+        return multiply(middle, down, numerics, second, mix=weights, dtype=x.dtype)
+
+    position, tiles = sort_pairs(ids, len(gate.values), plan.rows)
+    gemm = functools.partial(triton_tile.grouped_gemm, tiles=tiles)
+
+    def rows_for(product: int, inputs: jax.Array, position: jax.Array | None) -> Rows:
+        fixed = fixed_scale(matrices[product], numerics)
+        return to_rows(inputs, position, len(tiles.expert) * plan.rows, numerics, tiles, fixed)
+
+    rows = rows_for(0, x, position)
+    up_rows = rows_for(1, x, position) if numerics.scaling == "fixed" else None
+    hidden = gemm(rows, gate, numerics, plan.rows, first, up=up, up_x=up_rows, swiglu=swiglu)
+    if not numerics.chained:
+        hidden = rows_for(2, hidden.values, None)
+    return combine(gemm(hidden, down, numerics, plan.rows, second).values, position, weights)

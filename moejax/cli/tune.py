@@ -1,0 +1,64 @@
+"""`moejax tune`."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from moejax.bench.moe import SHAPES
+from moejax.bench.products import weight_specs
+from moejax.cli import flags
+from moejax.cli.output import plain, write_rows
+from moejax.plan import open_source, precision_for
+from moejax.tuner import cases, run
+from moejax.tuner.files import read_table
+from moejax_kernels.quantized import Weight, fp8_inputs
+from moejax_models.choices import products
+from moejax_models.decoder import outline
+from moejax_models.presets import PRESETS
+from moejax_models.step import KernelOptions
+
+
+def tune(
+    model: Annotated[str, Argument(help="A Hub id, a folder, a preset, or a shape of bench moe.")],
+    output: Annotated[
+        str | None, Option(help="The table to make or extend; by default tuning-DEVICE.json.")
+    ] = None,
+    tokens: Annotated[
+        list[int], Option(help="Tokens a call, rounded up to a power of two; repeatable.")
+    ] = list(cases.TOKENS),
+    only: Annotated[str | None, Option(help="linear or experts.")] = None,
+    quantize: flags.Quantize = None,
+    exclude: flags.Exclude = None,
+    fold_scales: flags.FoldScales = False,
+    activations: flags.Activations = "auto",
+    revision: flags.Revision = None,
+    json: flags.Json = False,
+) -> None:
+    """Find the fastest kernels and tiles for a model's shapes on this GPU, and write a table."""
+    options, device = KernelOptions.parse(activations, "auto", "auto"), run.device_to_tune()
+    path = Path(output or f"tuning-{re.sub(r'[^a-z0-9]+', '-', device.lower())}.json").expanduser()
+    if path.exists():
+        read_table(path)  # First, since the config may need a download.
+    held = "bfloat16", quantize, exclude or (), fold_scales
+    found: Sequence[tuple[Sequence[Weight], int]]
+    if model in SHAPES and model not in PRESETS and not os.path.isdir(model):
+        (shape, top_k), precision = SHAPES[model], precision_for(None, *held)
+        specs = weight_specs(shape)
+        found = [([precision.abstract(spec) for spec in specs], top_k)]
+    else:
+        checkpoint, config = open_source(model, revision)
+        precision = precision_for(checkpoint, *held)
+        stored = checkpoint.expected if checkpoint else lambda spec: None
+        shapes, specs = outline(config, lambda s: precision.abstract(s, stored(s)), options)
+        found = list(products(shapes))
+    precision.check_patterns(specs)
+    fp8_inputs([w for weights, _ in found for w in weights], activations)  # Raises if none rounds.
+    todo, left = cases.cases_of(found, options, tokens, only)
+    for line in (*left, f"Tuning {len(todo)} cases into {path}; run this again to resume."):
+        print(plain(line), file=sys.stderr)
+    write_rows(run.tune(todo, path), len(todo), json)

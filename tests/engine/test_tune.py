@@ -1,0 +1,176 @@
+"""`moejax tune`. Kernels run in the interpreter, so their times are made up."""
+
+import json
+import math
+
+import jax.numpy as jnp
+import pytest
+from typer.testing import CliRunner
+
+import moejax
+from moejax.bench import moe, products
+from moejax.cli import app
+from moejax.tuner import cases
+from moejax.tuner.search import search
+from moejax_kernels import backends
+from moejax_kernels.gemm import Numerics, numerics_of, plans
+from moejax_kernels.gemm.plans import Case, Config, Plan
+from moejax_models import presets
+from moejax_models.choices import products as products_of
+from moejax_models.decoder import outline
+from moejax_models.precision import Precision
+from moejax_models.step import KernelOptions
+from tests.support import arrays, simulate, tiny
+from tests.support.errors import refused
+
+CASE = Case((6144, 8192), 1, Numerics("mxfp8", "mx"), 32)
+
+
+def distance(plan, goal):
+    """A time that grows with each setting's distance from the goal's."""
+    if plan.kernel != goal.kernel:
+        return 100.0
+    pairs = [(plan.rows, goal.rows)]
+    for mine, wanted in zip(plan.configs, goal.configs, strict=True):
+        pairs += zip(vars(mine).values(), vars(wanted).values(), strict=True)
+    return 1 + sum(abs(math.log2(a / b)) for a, b in pairs)
+
+
+def test_the_search_finds_a_distant_plan_and_times_none_twice():
+    goal, tried = Plan("tile", 64, (Config(64, 256, 8, 6, 4),)), []
+    assert search(CASE, [], lambda plan: tried.append(plan) or distance(plan, goal)) == goal
+    assert len(set(tried)) == len(tried) < 20
+
+
+def test_tiles_are_not_refined_when_another_backend_is_far_ahead():
+    tried, mosaic = [], Plan("mosaic")
+    assert (
+        search(CASE, [mosaic], lambda plan: tried.append(plan) or distance(plan, mosaic)) == mosaic
+    )
+    assert len(tried) == 4
+
+
+def test_a_models_cases():
+    model, _ = outline(
+        presets.preset("qwen3-30b-a3b"), Precision(quantize="nvfp4").abstract, KernelOptions()
+    )
+    found, left = cases.cases_of(products_of(model), KernelOptions(), [3, 4], None)
+    shapes = {(4096, 2048), (512, 2048), (2048, 4096), (128, 768, 2048)}
+    numerics = Numerics("nvfp4", None)
+    assert sorted(found) == sorted(Case(s, 8 if len(s) == 3 else 1, numerics, 4) for s in shapes)
+    assert not left
+
+
+@pytest.mark.parametrize(
+    "numerics", [("fp8-channel", "row"), ("fp8-tensor", "fixed"), ("fp8-block", "power")]
+)
+def test_the_weights_that_are_timed_are_of_the_cases_kind(numerics):
+    (weight,) = products.make_weights((8, 128), Numerics(*numerics))
+    assert numerics_of(weight, True) == numerics
+
+
+@pytest.fixture
+def tune(monkeypatch, tmp_path):
+    """Runs the command on a small layer. More warps are faster, and so are up to four stages."""
+
+    def time_us(product, backend, table):
+        tune.timed.append(product.case.tokens)
+        configs = table.get(product.case).plan.configs
+        return 100 - sum(c.warps + 3 * min(c.stages, 4) for c in configs)
+
+    def tune(*flags, model="small"):
+        args = ["tune", model, "--output", tmp_path / "table.json", "--json", *flags]
+        return CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+
+    if backends.gpu():
+        pytest.skip("test_tuning_on_the_gpu runs in its place")
+    tune.timed, tune.path = [], tmp_path / "table.json"
+    monkeypatch.setitem(moe.SHAPES, "small", ((2, 64, 64), 1))
+    monkeypatch.setattr(products.Product, "time_us", time_us)
+    with simulate.interpreted():
+        yield tune
+
+
+def test_an_interrupted_run_resumes(tune, monkeypatch):
+    real, flags = products.Product.time_us, ("--quantize", "mxfp4", "--tokens", 16, "--tokens", 32)
+
+    def interrupted(product, *args):
+        if product.case.tokens == 32:
+            raise KeyboardInterrupt
+        return real(product, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(products.Product, "time_us", interrupted)
+        assert tune(*flags).exit_code
+    (first,) = json.loads(tune.path.read_text())["entries"]
+    assert [(c["warps"], c["stages"]) for c in first["configs"]] == [(8, 4)] * 2
+    tune.timed.clear()
+    rows = list(map(json.loads, tune(*flags).stdout.splitlines()))
+    assert ([row["tokens"] for row in rows], set(tune.timed)) == ([16, 32], {32})
+    assert json.loads(tune.path.read_text())["entries"][0] == first
+    assert [path.name for path in tune.path.parent.iterdir()] == ["table.json"]
+
+
+def test_candidates_that_fail_or_are_wrong_in_one_token_are_left_out(tune, monkeypatch):
+    def result(product, backend, table, flags=None):
+        configs = table.get(product.case).plan.configs if table else ()
+        if any(config.warps == 8 for config in configs):
+            raise RuntimeError("out of shared memory\nand much more")
+        wrong = bool(configs) and configs[0].stages == 4
+        return jnp.ones((16, 64)).at[7].set(1.1 if wrong else 1)
+
+    monkeypatch.setattr(products.Product, "result", result)
+    said = tune("--tokens", 16).stderr
+    assert "it failed: out of shared memory\n" in said
+    assert "WRONG RESULT, with an error of 0.1" in said
+    (entry,) = json.loads(tune.path.read_text())["entries"]
+    assert [(c["warps"], c["stages"]) for c in entry["configs"]] == [(4, 3), (4, 4)]
+
+    monkeypatch.setattr(products.Product, "result", lambda *args: jnp.full((32, 64), jnp.nan))
+    with refused("no kernel gave a right result for 2x64x64 bfloat16 at 32 tokens"):
+        tune("--tokens", 32)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("notes", "is JSON"), ('{"version": 1, "device": "Other", "entries": []}', "made on 'Other'")],
+)
+def test_a_file_that_is_not_this_devices_table_is_left_alone(tune, text, message):
+    tune.path.write_text(text)
+    with refused(message):
+        tune()
+    assert tune.path.read_text() == text
+
+
+def test_a_model_runs_on_its_table(tune, monkeypatch):
+    def first_guess(case, others, measure):
+        return min([plans.usual(case, "triton")], key=measure)
+
+    monkeypatch.setattr("moejax.tuner.run.search", first_guess)
+    model, options = (
+        tiny.FIXTURES / "m3-mxfp8",
+        {"activations": "unquantized", "cache_bytes": 2**22},
+    )
+    tune("--activations", "unquantized", "--tokens", 16, model=model)
+    plain, tuned = (moejax.load(model, **options, tuning=table) for table in (None, tune.path))
+    assert "the tuning table's choice" not in plain.describe()
+    lines = [line for line in tuned.describe().splitlines() if "the tuning table's choice" in line]
+    assert {line.split()[0] for line in lines} == {"linear", "experts"}
+    want, got = (lm.logits(list(range(10))) for lm in (plain, tuned))
+    assert 0 < arrays.error(got, want) < 2e-2
+
+
+def test_what_cannot_be_done_is_said_first(tmp_path):
+    with refused("cannot read the tuning table .*nowhere.json: No such file"):
+        moejax.load("./nowhere", tuning=tmp_path / "nowhere.json")
+    if not backends.gpu():
+        with refused("no kernels to tune: there is no NVIDIA GPU"):
+            CliRunner().invoke(app, ["tune", "./nowhere"], catch_exceptions=False)
+
+
+@pytest.mark.gpu
+def test_tuning_on_the_gpu(tmp_path):
+    flags = ["qwen3-30b", "--quantize", "nvfp4", "--tokens", "16", "--output", f"{tmp_path}/t.json"]
+    result = CliRunner().invoke(app, ["tune", *flags, "--json"], catch_exceptions=False)
+    assert "WRONG" not in result.stderr
+    assert 10 < json.loads(result.stdout)["us"] < 1000

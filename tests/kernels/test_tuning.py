@@ -1,0 +1,128 @@
+"""Tuning tables: their text, their lookup, and that any plan they may hold is right."""
+
+import json
+import random
+
+import jax.numpy as jnp
+import pytest
+
+from moejax_kernels import TuningTable, backends, linear
+from moejax_kernels.dense import reference
+from moejax_kernels.errors import ArgumentError
+from moejax_kernels.gemm import Numerics, plans
+from moejax_kernels.gemm.choosing import choose
+from moejax_kernels.gemm.plans import Case, Config, Plan
+from moejax_kernels.gemm.tuning import Entry
+from moejax_kernels.quantized import outline
+from tests.support import arrays, simulate, tiny
+from tests.support.expert_layer import check, choices
+
+GPU_BACKENDS = ("triton",)
+VERSION_1 = (tiny.FIXTURES / "tuning-v1.json").read_text()  # Made-up times. Never change it.
+
+
+def test_version_1_opens_whole():
+    table = TuningTable.from_json(VERSION_1)
+    assert json.loads(table.to_json()) == json.loads(VERSION_1)
+    entry = table.get(Case((136, 512), 1, Numerics("mxfp4", None), 17))
+    assert entry == (Plan("tile", 32, (Config(64, 256, 4, 5, 2),)), 1.0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_table_as_an_editor_saves_it(encoding):
+    saved, table = (
+        VERSION_1.replace("\n", "\r\n\r\n").encode(encoding),
+        TuningTable.from_json(VERSION_1),
+    )
+    assert {TuningTable.from_json(saved), TuningTable.from_json("\ufeff" + VERSION_1)} == {table}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("]}\n", "", "is JSON"),
+        ('"version": 1', '"version": 2', "version 2, and this moejax reads 1"),
+        ('"version": 1, ', "", "with a version"),
+        ('"entries"', '"rows"', "list of entries"),
+        ('"us": 2.0', '"ms": 2.0', "entry 2 lacks 'us'"),
+        ('"tokens": 32', '"tokens": 33', "entry 1 .* power of two"),
+        ('"tokens": 4', '"tokens": 4096', "entry 2 .* kernel must be one of tile"),
+        ('"rows": 32', '"rows": 32.0', "entry 1 .* rows must be"),
+        ('"scaling": null, "tokens": 32', '"scaling": "amax", "tokens": 32', "depth must be"),
+        ('"splits": 1}, {', '"splits": 2}, {', "entry 2 .* splits must be"),
+        ('"stages": 5', '"steps": 5', "entry 1 .* 'steps'"),
+        ('"kernel": "mosaic"', '"kernel": "vector"', "entry 3 .* number of configs"),
+        ("[128, 128]", "128", "entry 4 is wrong"),
+    ],
+)
+def test_a_bad_table_is_refused(old, new, message):
+    assert old in VERSION_1
+    with pytest.raises(ArgumentError, match=message):
+        TuningTable.from_json(VERSION_1.replace(old, new))
+
+
+def test_lookup_goes_by_the_table_and_then_by_rule():
+    table = TuningTable.from_json(VERSION_1)
+    matrices = [outline(shape, "fp8-block") for shape in [(5, 384, 256)] * 2 + [(5, 256, 384)]]
+
+    def kernel(tokens, activations="auto", backend="auto"):
+        return choose(matrices, tokens, 2, jnp.bfloat16, activations, backend, table)[1].kernel
+
+    with simulate.interpreted():
+        assert [kernel(n) for n in (3, 4, 5, 8, 9)] == [*["vector"] * 2, *["mosaic"] * 2, "tile"]
+        assert kernel(4, activations="unquantized") == kernel(8, backend="triton") == "tile"
+        assert kernel(4, backend="xla") == "xla"
+        packed = [outline((136, 512), "mxfp4")]
+        assert choose(packed, 20, 1, jnp.bfloat16, "auto", "auto", table)[0].backend == "triton"
+        assert choose(packed, 20, 1, jnp.float32, "auto", "auto", table)[0].backend == "xla"
+
+
+def test_another_devices_table_is_refused():
+    x = jnp.ones((1, 128), jnp.bfloat16)
+    with pytest.raises(ArgumentError, match="made on 'Simulated GPU', and"):
+        linear(x, x, tuning=TuningTable.from_json(VERSION_1))
+    with pytest.raises(ArgumentError, match="must be a TuningTable"):
+        linear(x, x, tuning="table.json")
+
+
+def any_table(case, kernel, seed):
+    """A plan drawn from all that a table may hold, but for what changes only speed and size."""
+    pick = random.Random(f"{case} {seed}").choice
+    configs = []
+    for product in range(1 if case.is_linear else 2):
+        allowed = plans.config_choices(case, kernel, product)
+        if kernel == "vector":  # Those that take an interpreter least time.
+            allowed |= {"columns": allowed["columns"][-2:], "depth": allowed["depth"][:2]}
+        fields = {name: pick(values) for name, values in allowed.items()}
+        configs.append(Config(**fields | {"stages": allowed["stages"][0]}))
+    plan = Plan(kernel, pick(plans.row_choices(kernel)), tuple(configs))
+    table = TuningTable(backends.gpu().name, {}).with_entry(case, Entry(plan, 0.0))
+    return TuningTable.from_json(table.to_json())
+
+
+@pytest.mark.parametrize(
+    ("format", "scaling"),
+    [
+        ("bfloat16", None),
+        ("fp8-block", None),
+        ("fp8-block", "amax"),
+        ("fp8-channel", "row"),
+        ("mxfp8", "mx"),
+        ("mxfp4", None),
+        ("nvfp4", "amax"),
+    ],
+)
+def test_any_plan_is_right(rng, backend, format, scaling):
+    if backend == "xla":
+        pytest.skip("it has no plans")
+    numerics, activations = Numerics(format, scaling), "fp8" if scaling else "unquantized"
+    x, weight = arrays.tokens(rng, 5, 704, format), arrays.weight(rng, (136, 704), format)
+    want, case = reference.linear(x, weight, bool(scaling)), Case((136, 704), 1, numerics, 5)
+    for seed, kernel in enumerate((*plans.kernels(case), "tile", "tile")):
+        tuning = any_table(case, kernel, seed)
+        got = linear(x, weight, activations=activations, tuning=tuning)
+        assert arrays.error(got, want) < arrays.FORMATS["fp8-block", activations], tuning.to_json()
+    case = Case((3, 192, 320), 2, numerics, 3)
+    for kernel in plans.kernels(case):
+        sizes, tuning = {"count": 3, "width": 192, "hidden": 320}, any_table(case, kernel, 0)
+        check(rng, "auto", choices(rng, 3, 3, 2), format, activations, tuning=tuning, **sizes)
