@@ -108,12 +108,16 @@ def test_real_sizes_and_repeatability(rng, format, tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "tokens"), [("triton", 1), ("triton", 40_000), ("mosaic", 40_000)]
+    ("name", "tokens", "format"),
+    [
+        ("mosaic", 40_000, "fp8-block"),
+        *(("triton", n, f) for n in (1, 40_000) for f in ("fp8-block", "mxfp8")),
+    ],
 )
-def test_offsets_past_two_to_the_31(rng, name, tokens):
+def test_offsets_past_two_to_the_31(rng, name, tokens, format):
     """The last expert's weights and the last token's rows both lie past 2**31 elements."""
     count, hidden, width = 601, 7168, 512
-    last = layer(rng, "fp8-block", 1, hidden, width)
+    last = layer(rng, format, 1, hidden, width)
     matrices = jax.tree.map(lambda a: jnp.pad(a, ((count - 1, 0), (0, 0), (0, 0))), last)
     x = jax.random.normal(jax.random.key(0), (tokens, hidden), jnp.bfloat16)
     ids, weights = jnp.full((tokens, 8), count - 1), jnp.full((tokens, 8), 0.125)

@@ -83,7 +83,7 @@ def _read_all(entries: list[Any]) -> Iterable[tuple[Case, Entry]]:
             yield case, Entry(_read_plan(case, fields), float(fields["us"]))
         except KeyError as error:
             raise ArgumentError(f"the tuning table's entry {number} lacks {error}") from None
-        except (ArgumentError, TypeError, ValueError) as error:
+        except (OverflowError, TypeError, ValueError) as error:
             raise ArgumentError(f"the tuning table's entry {number} is wrong: {error}") from None
 
 
