@@ -13,7 +13,7 @@ from moejax_models.config import LayerConfig, MoeConfig
 from moejax_models.decoder import Decoder
 from moejax_models.weights import size_in_bytes
 
-_STEP_SIZES = [2**n for n in range(14)]  # The numbers of tokens that a step can have.
+STEP_SIZES = [2**n for n in range(14)]  # The numbers of tokens that a step can have.
 
 
 class _Text(str):
@@ -91,10 +91,10 @@ def _count(parameters: int) -> str:
 
 def _backends(model: Decoder, context: int) -> list[str]:
     """A line for each operation and range of step sizes that has a choice of its own."""
-    picks = {tokens: dict(choices(model, tokens, context)) for tokens in _STEP_SIZES}
+    picks = {tokens: dict(choices(model, tokens, context)) for tokens in STEP_SIZES}
     lines = []
     for operation in sorted(picks[1]):
-        for _, run in itertools.groupby(_STEP_SIZES, lambda n, op=operation: picks[n][op].backend):  # type: ignore[misc]
+        for _, run in itertools.groupby(STEP_SIZES, lambda n, op=operation: picks[n][op].backend):  # type: ignore[misc]
             first, *rest = run
             choice, span = picks[first][operation], f"{first}-{rest[-1]}" if rest else str(first)
             lines.append(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from moejax import memory
 from moejax.bench import Row
-from moejax.bench.products import Product, numerics_for
+from moejax.bench.products import Product, make_weights, numerics_for
 from moejax_kernels import TuningTable
 from moejax_kernels.errors import check_integer
 from moejax_kernels.gemm import Numerics
@@ -28,16 +28,12 @@ def run(
     numerics = numerics_for(format, activations, fold_scales)
     for name, value in (("outputs", outputs), ("inputs", inputs), *(("tokens", n) for n in tokens)):
         check_integer(name, value, 1)
-    for count in tokens:
-        case = Case((outputs, inputs), 1, numerics, count)
-        with memory.out_of_memory_named():
-            timed = Product.make(case).measure(backend, tuning)
-            plain = Product.make(case._replace(numerics=Numerics("bfloat16", None)))
-            row = {
-                "op": "linear",
-                "shape": f"{outputs}x{inputs}",
-                "tokens": count,
-                "format": format,
-                "fold_scales": fold_scales,
-            }
-            yield row | timed | {"xla_bfloat16_us": round(plain.time_us("xla", None), 1)}
+    shape, plain = (outputs, inputs), Numerics("bfloat16", None)
+    with memory.out_of_memory_named():
+        weights, plain_weights = make_weights(shape, numerics), make_weights(shape, plain)
+        for count in tokens:
+            row = {"op": "linear", "shape": f"{outputs}x{inputs}", "tokens": count}
+            row |= {"format": format, "fold_scales": fold_scales}
+            row |= Product.make(Case(shape, 1, numerics, count), weights).measure(backend, tuning)
+            us = Product.make(Case(shape, 1, plain, count), plain_weights).time_us("xla", None)
+            yield row | {"xla_bfloat16_us": round(us, 1)}

@@ -13,6 +13,7 @@ from moejax.bench.moe import SHAPES
 from moejax.bench.products import weight_specs
 from moejax.cli import flags
 from moejax.cli.output import plain, write_rows
+from moejax.describe import STEP_SIZES
 from moejax.plan import open_source, precision_for
 from moejax.tuner import cases, run
 from moejax.tuner.files import read_table
@@ -30,7 +31,7 @@ def tune(
     ] = None,
     tokens: Annotated[
         list[int], Option(help="Tokens a call, rounded up to a power of two; repeatable.")
-    ] = list(cases.TOKENS),
+    ] = STEP_SIZES,
     only: Annotated[str | None, Option(help="linear or experts.")] = None,
     quantize: flags.Quantize = None,
     exclude: flags.Exclude = None,

@@ -11,8 +11,6 @@ from moejax_kernels.gemm.tuning import bucket
 from moejax_kernels.quantized import Weight, fp8_inputs
 from moejax_models.step import KernelOptions
 
-TOKENS = tuple(2**n for n in range(14))
-
 
 def cases_of(
     products: Iterable[tuple[Sequence[Weight], int]],

@@ -61,7 +61,6 @@ class _Trials:
         self.want = self.product.result("xla", None, _UNTUNED)
         # For the worst token: twice what the tests allow a whole result.
         self.bound = (2e-2 if case.numerics.scaling else 8e-3) * (1 if case.is_linear else 2)
-        self.times: dict[Plan, float] = {}
 
     def best(self) -> Entry:
         weights = self.product.weights
@@ -70,24 +69,25 @@ class _Trials:
         others = [] if obstacle or backends.machine_obstacle("mosaic") else [Plan("mosaic")]
         if self.case.is_linear and self.case.numerics.bits == 16:
             others.append(Plan("xla"))
-        plan = search(self.case, others, self.measure)
+        time = functools.cache(self.measure)
+        plan = search(self.case, others, time)
         # Checked again, since a candidate that broke the GPU would have failed all after it.
-        if self.times[plan] == math.inf or not self.error(plan) < self.bound:
+        if time(plan) == math.inf or not self.error(plan) < self.bound:
             raise BackendError(f"no kernel gave a right result for {self.label()}")
-        return Entry(plan, round(self.times[plan], 1))
+        return Entry(plan, round(time(plan), 1))
 
     def measure(self, plan: Plan) -> float:
-        self.times[plan] = math.inf
+        """The time in microseconds; infinity if the plan fails or is wrong."""
         try:
             error = self.error(plan)
         except Exception as failure:  # Too large for the GPU, say: each layer has its own type.
-            self.reject(plan, f"it failed: {next(iter(str(failure).splitlines()), repr(failure))}")
+            why = f"it failed: {next(iter(str(failure).splitlines()), repr(failure))}"
         else:
             if error < self.bound:
-                self.times[plan] = self.product.time_us("auto", self.table(plan))
-            else:
-                self.reject(plan, f"WRONG RESULT, with an error of {error:.2g}; please report it")
-        return self.times[plan]
+                return self.product.time_us("auto", self.table(plan))
+            why = f"WRONG RESULT, with an error of {error:.2g}; please report it"
+        tqdm.write(f"{self.label()}: left out {plan}: {why}", file=sys.stderr)
+        return math.inf
 
     def error(self, plan: Plan) -> float:
         return float(_worst_token(self.product.result("auto", self.table(plan)), self.want))
@@ -98,9 +98,6 @@ class _Trials:
     def label(self) -> str:
         case = self.case
         return f"{'x'.join(map(str, case.shape))} {case.numerics.format} at {case.tokens} tokens"
-
-    def reject(self, plan: Plan, why: str) -> None:
-        tqdm.write(f"{self.label()}: left out {plan}: {why}", file=sys.stderr)
 
 
 @jax.jit

@@ -80,13 +80,10 @@ def to_rows(
     """
     tokens, k = x.shape
     groups, scaled = triton.cdiv(k, quantized.GROUP), numerics.scaled_rows
-    if numerics.scaling == "row":
+    at_once = 4 if tokens >= 1024 else 1  # Few tokens need every program they can get.
+    width = 8
+    if numerics.scaling == "row":  # A program must see the whole row.
         at_once, width = 1, triton.next_power_of_2(groups)
-    else:
-        at_once, width = (
-            4 if tokens >= 1024 else 1,
-            8,
-        )  # Few tokens need every program they can get.
     values, scales = triton_launch.call(
         place_rows,
         (triton.cdiv(tokens, at_once), triton.cdiv(groups, width)),
