@@ -94,10 +94,11 @@ def _backends(model: Decoder, context: int) -> list[str]:
     picks = {tokens: dict(choices(model, tokens, context)) for tokens in STEP_SIZES}
     lines = []
     for operation in sorted(picks[1]):
-        for _, run in itertools.groupby(STEP_SIZES, lambda n, op=operation: picks[n][op].backend):  # type: ignore[misc]
-            first, *rest = run
-            choice, span = picks[first][operation], f"{first}-{rest[-1]}" if rest else str(first)
-            lines.append(
-                f"  {operation:<32} {span + ' tokens':<17} {choice.backend:<7} {choice.reason}"
-            )
+        for backend, run in itertools.groupby(
+            STEP_SIZES, lambda n, op=operation: picks[n][op].backend
+        ):  # type: ignore[misc]
+            sizes = list(run)
+            span = f"{sizes[0]}-{sizes[-1]}" if sizes[1:] else str(sizes[0])
+            why = "; ".join(dict.fromkeys(picks[n][operation].reason for n in sizes))
+            lines.append(f"  {operation:<32} {span + ' tokens':<17} {backend:<7} {why}")
     return lines

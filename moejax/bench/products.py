@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from moejax import memory
 from moejax.bench import Row
-from moejax.bench.timing import time_us
+from moejax.bench.timing import Rounds, time_us
 from moejax.plan import precision_for
 from moejax_kernels import QuantizedArray, Routing, TuningTable, experts, linear, route
 from moejax_kernels.errors import check_choice
@@ -26,6 +26,8 @@ from moejax_models.weights import WeightSpec, size_in_bytes
 
 FORMATS = ("bfloat16", *TARGETS, "fp8-channel")
 _COLD_BYTES, _MOST_COPIES = 200e6, 128  # Weights are rotated until they are four times L2.
+# For a result that is computed once, on which XLA need not spend minutes of tuning.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def weight_specs(shape: tuple[int, ...]) -> list[WeightSpec]:
@@ -116,18 +118,21 @@ class Product:
     def activations(self) -> str:
         return "fp8" if self.case.numerics.scaling else "unquantized"
 
-    def result(
-        self, backend: str, tuning: TuningTable | None, flags: Mapping[str, Any] | None = None
-    ) -> jax.Array:
-        """The first input's result [T, N], compiled with XLA's `flags`."""
-        run = functools.partial(self._run, backend=backend, tuning=tuning, routing="auto")
-        return jax.jit(run, compiler_options=dict(flags or {}))(
-            (self.weights, self.x), self.rotation[0]
-        )
+    def expected(self) -> jax.Array:
+        """The first input's result [T, N] on xla."""
+        run = functools.partial(self._run, backend="xla", tuning=None, routing="auto")
+        return jax.jit(run, compiler_options=_UNTUNED)((self.weights, self.x), self.rotation[0])
 
     def time_us(self, backend: str, tuning: TuningTable | None) -> float:
         run = functools.partial(self._run, backend=backend, tuning=tuning, routing=backend)
         return time_us(run, (self.weights, self.x), self.rotation)
+
+    def rounds(self, tuning: TuningTable, calls: int) -> Rounds:
+        """A loop of at least `calls` calls, which starts with the first input."""
+        run = functools.partial(self._run, backend="auto", tuning=tuning, routing="auto")
+        return Rounds(
+            run, (self.weights, self.x), [*self.rotation] * -(-calls // len(self.rotation))
+        )
 
     def measure(self, backend: str, tuning: TuningTable | None) -> Row:
         """The time, and the work in it."""

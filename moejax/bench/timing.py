@@ -38,33 +38,46 @@ def repeated(function: Callable[..., Any]) -> Any:
     return jax.jit(repeat, donate_argnums=3)
 
 
+class Rounds:
+    """A compiled loop, each round of which is `function(shared, input)` for each of `inputs`.
+
+    Attributes:
+        results: those of the last round. One is run to begin with.
+    """
+
+    def __init__(self, function: Callable[..., Any], shared: Any, inputs: Sequence[Any]) -> None:
+        like = jax.eval_shape(function, shared, inputs[0])
+        self._program, self._arguments = repeated(function), (shared, inputs)
+        self.results = [jax.tree.map(jnp.zeros_like, like) for _ in inputs]
+        self._seconds(1)
+
+    def _seconds(self, rounds: int) -> float:
+        start = time.perf_counter()
+        self.results = jax.block_until_ready(self._program(rounds, *self._arguments, self.results))
+        return time.perf_counter() - start
+
+    def time_us(self, seconds: float = _SECONDS, runs: int = 5) -> float:
+        """The time of a call in microseconds: the median of `runs` runs of about `seconds`."""
+        rounds = 1
+        for _ in range(
+            2
+        ):  # The first guess is low, since starting a round costs more than it does.
+            rounds = max(1, round(rounds * seconds / self._seconds(rounds)))
+        # The difference of two runs is free of the cost of starting one.
+        times = [self._seconds(1 + rounds) - self._seconds(1) for _ in range(runs)]
+        return statistics.median(times) / rounds / len(self.results) * 1e6
+
+
 def time_us(function: Callable[..., Any], shared: Any, inputs: Sequence[Any]) -> float:
     """The median time in microseconds of `function(shared, input)`.
 
     The calls rotate over `inputs`, which should touch different memory so that L2 stays cold.
     """
-    us = _time_rounds(function, shared, inputs)
+    us = Rounds(function, shared, inputs).time_us()
     copies = min(int(_ROUND_US / us), _MOST_CALLS) // len(inputs)
     if copies < 2 or jax.default_backend() == "cpu":
         return us
-    return _time_rounds(function, shared, [*inputs] * copies)
-
-
-def _time_rounds(function: Callable[..., Any], shared: Any, inputs: Sequence[Any]) -> float:
-    repeat, like = repeated(function), jax.eval_shape(function, shared, inputs[0])
-    results = [jax.tree.map(jnp.zeros_like, like) for _ in inputs]
-
-    def run(rounds: int) -> Any:
-        results[:] = repeat(rounds, shared, inputs, results)
-        return results
-
-    seconds(lambda: run(1))
-    rounds = 1
-    for _ in range(2):  # The first guess is low, since starting one round costs more than it does.
-        rounds = max(1, round(rounds * _SECONDS / seconds(functools.partial(run, rounds))))
-    # The difference of two runs is free of the cost of starting one.
-    times = [seconds(lambda: run(1 + rounds)) - seconds(lambda: run(1)) for _ in range(5)]
-    return statistics.median(times) / rounds / len(inputs) * 1e6
+    return Rounds(function, shared, [*inputs] * copies).time_us()
 
 
 @functools.cache
@@ -79,4 +92,4 @@ def copy_bandwidth() -> float:
             a = lax.optimization_barrier(-a)
         return a
 
-    return 2 * passes * array.nbytes / _time_rounds(negate, array, [None]) * 1e6
+    return 2 * passes * array.nbytes / Rounds(negate, array, [None]).time_us() * 1e6

@@ -1,7 +1,6 @@
 """`moejax tune`."""
 
 import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from moejax.describe import STEP_SIZES
 from moejax.plan import open_source, precision_for
 from moejax.tuner import cases, run
 from moejax.tuner.files import read_table
+from moejax_kernels.gemm.tuning import file_name
 from moejax_kernels.quantized import Weight, fp8_inputs
 from moejax_models.choices import products
 from moejax_models.decoder import outline
@@ -42,7 +42,7 @@ def tune(
 ) -> None:
     """Find the fastest kernels and tiles for a model's shapes on this GPU, and write a table."""
     options, device = KernelOptions.parse(activations, "auto", "auto"), run.device_to_tune()
-    path = Path(output or f"tuning-{re.sub(r'[^a-z0-9]+', '-', device.lower())}.json").expanduser()
+    path = Path(output or file_name(device)).expanduser()
     if path.exists():
         read_table(path)  # First, since the config may need a download.
     held = "bfloat16", quantize, exclude or (), fold_scales

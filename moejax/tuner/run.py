@@ -1,6 +1,7 @@
 """Tunes cases one after another, checks every candidate, and keeps the table up to date."""
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,17 +13,19 @@ from tqdm import tqdm
 
 from moejax import memory
 from moejax.bench import Row
-from moejax.bench.products import Product
+from moejax.bench.products import Product, make_weights
 from moejax.tuner.files import read_table, write_table
 from moejax.tuner.search import search
 from moejax_kernels import TuningTable, backends, gemm
 from moejax_kernels.errors import BackendError
+from moejax_kernels.gemm import plans
+from moejax_kernels.gemm.choosing import rank
 from moejax_kernels.gemm.plans import Case, Plan
 from moejax_kernels.gemm.tuning import Entry
 from moejax_kernels.quantized import fp8_inputs
 
-# The expected result is computed once, so XLA need not spend minutes on tuning it.
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# A candidate is timed briefly: in a few short runs, of rounds of about `_ROUND_US`.
+_SECONDS, _RUNS, _ROUND_US, _MOST_CALLS = 0.006, 3, 1000, 32
 
 
 def device_to_tune() -> str:
@@ -36,61 +39,73 @@ def tune(cases: Sequence[Case], path: Path) -> Iterator[Row]:
     empty = TuningTable(device_to_tune(), {})
     if not path.exists():
         write_table(path, empty)  # Now, so that a bad path costs no work.
-    for case in cases:
-        entry = (read_table(path) or empty).get(case)
-        if entry is None:
-            with memory.out_of_memory_named():
-                entry = _Trials(case, empty).best()
-            write_table(path, (read_table(path) or empty).with_entry(case, entry))
-        yield {
-            "op": "linear" if case.is_linear else "moe",
-            "shape": "x".join(map(str, case.shape)),
-            "tokens": case.tokens,
-            "format": case.numerics.format,
-            "kernel": entry.plan.kernel,
-            "device": empty.device,
-            "us": entry.us,
-        }
+    for kind, group in itertools.groupby(cases, lambda case: (case.shape, case.numerics)):
+        weights = functools.cache(functools.partial(make_weights, *kind))
+        for case in group:
+            entry, untuned = (read_table(path) or empty).get(case), None
+            if entry is None:
+                with memory.out_of_memory_named():
+                    entry, untuned = _Trials(Product.make(case, weights()), empty).best()
+                write_table(path, (read_table(path) or empty).with_entry(case, entry))
+            yield {
+                "op": "linear" if case.is_linear else "moe",
+                "shape": "x".join(map(str, case.shape)),
+                "tokens": case.tokens,
+                "format": case.numerics.format,
+                "kernel": entry.plan.kernel,
+                "device": empty.device,
+                "us": entry.us,
+                "untuned_us": untuned,
+            }
 
 
 class _Trials:
     """Runs one case's candidates."""
 
-    def __init__(self, case: Case, empty: TuningTable) -> None:
-        self.case, self.empty, self.product = case, empty, Product.make(case)
-        self.want = self.product.result("xla", None, _UNTUNED)
+    def __init__(self, product: Product, empty: TuningTable) -> None:
+        self.product, self.case, self.empty = product, product.case, empty
+        self.want, self.calls = product.expected(), 1
         # For the worst token: twice what the tests allow a whole result.
-        self.bound = (2e-2 if case.numerics.scaling else 8e-3) * (1 if case.is_linear else 2)
+        self.bound = (2e-2 if self.case.numerics.scaling else 8e-3) * (2 - self.case.is_linear)
 
-    def best(self) -> Entry:
+    def best(self) -> tuple[Entry, float]:
+        """The best plan, and the time without a table. Both are timed as a benchmark is."""
         weights = self.product.weights
         fp8 = fp8_inputs(weights, self.product.activations)
-        obstacle = gemm.obstacles(jnp.dtype(jnp.bfloat16), weights, fp8)["mosaic"]
-        others = [] if obstacle or backends.machine_obstacle("mosaic") else [Plan("mosaic")]
-        if self.case.is_linear and self.case.numerics.bits == 16:
-            others.append(Plan("xla"))
-        time = functools.cache(self.measure)
-        plan = search(self.case, others, time)
-        # Checked again, since a candidate that broke the GPU would have failed all after it.
-        if time(plan) == math.inf or not self.error(plan) < self.bound:
+        obstacles = gemm.obstacles(jnp.dtype(jnp.bfloat16), weights, fp8)
+        ranked = [
+            b for b in rank(self.case)[0] if not (obstacles[b] or backends.machine_obstacle(b))
+        ]
+        untuned = plans.usual(self.case, ranked[0])
+        in_full = functools.cache(lambda plan: self.product.time_us("auto", self.table(plan)))
+        self.calls = min(math.ceil(_ROUND_US / in_full(untuned)), _MOST_CALLS)
+        others = [Plan(b) for b in ranked if b == "mosaic" or b == ranked[0] == "xla"]
+        measure = functools.cache(self.measure)
+        plan = search(self.case, others, measure)
+        if measure(plan) == math.inf:
             raise BackendError(f"no kernel gave a right result for {self.label()}")
-        return Entry(plan, round(time(plan), 1))
+        # A win in brief timings may be luck. This fails, too, if a candidate broke the GPU.
+        plan = min((p for p in (untuned, plan) if measure(p) < math.inf), key=in_full)
+        return Entry(plan, round(in_full(plan), 1)), round(in_full(untuned), 1)
 
     def measure(self, plan: Plan) -> float:
         """The time in microseconds; infinity if the plan fails or is wrong."""
         try:
-            error = self.error(plan)
+            rounds = self.product.rounds(self.table(plan), self.calls)
+            first = int(_fingerprint(rounds.results[0]))
+            us = rounds.time_us(_SECONDS, _RUNS)
+            error = float(_worst_token(rounds.results[0], self.want))
         except Exception as failure:  # Too large for the GPU, say: each layer has its own type.
             why = f"it failed: {next(iter(str(failure).splitlines()), repr(failure))}"
         else:
-            if error < self.bound:
-                return self.product.time_us("auto", self.table(plan))
-            why = f"WRONG RESULT, with an error of {error:.2g}; please report it"
+            if not error < self.bound:
+                why = f"WRONG RESULT, with an error of {error:.2g}; please report it"
+            elif _fingerprint(rounds.results[0]) != first:
+                why = "WRONG RESULT, since two runs differ; please report it"
+            else:
+                return us
         tqdm.write(f"{self.label()}: left out {plan}: {why}", file=sys.stderr)
         return math.inf
-
-    def error(self, plan: Plan) -> float:
-        return float(_worst_token(self.product.result("auto", self.table(plan)), self.want))
 
     def table(self, plan: Plan) -> TuningTable:
         return self.empty.with_entry(self.case, Entry(plan, 0.0))
@@ -106,3 +121,9 @@ def _worst_token(got: jax.Array, want: jax.Array) -> jax.Array:
     norm = functools.partial(jnp.linalg.norm, axis=1)
     got, want = got.astype(jnp.float32), want.astype(jnp.float32)
     return jnp.nan_to_num(norm(got - want) / norm(want), nan=jnp.inf, posinf=jnp.inf).max()
+
+
+@jax.jit
+def _fingerprint(result: jax.Array) -> jax.Array:
+    """The sum of the bits of a bfloat16 `result`, modulo 2 ** 32."""
+    return result.view(jnp.uint16).sum(dtype=jnp.uint32)

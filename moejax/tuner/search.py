@@ -2,26 +2,23 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 from moejax_kernels.gemm import plans
 from moejax_kernels.gemm.plans import Case, Plan
 
 _GAIN = 0.98  # A plan must beat the best so far by more than the timer's noise.
-_HOPELESS = 1.5  # Tiles are not refined if another backend is this much faster.
+_HOPELESS = 1.2  # A kernel's tiles are not refined if another is this much faster.
 
 
 def search(case: Case, others: Sequence[Plan], measure: Callable[[Plan], float]) -> Plan:
     """The best of Triton's plans and `others`. `measure` gives infinity for one that fails."""
     time = functools.cache(measure)
-    rival = min(map(time, others), default=math.inf)
+    starts = [min(_starts(case, kernel), key=time) for kernel in plans.kernels(case)]
     finalists = list(others)
-    for kernel in plans.kernels(case):
-        start = min(_starts(case, kernel), key=time)
-        if time(start) <= _HOPELESS * rival:
+    for start in sorted(starts, key=time):
+        if time(start) <= _HOPELESS * min(map(time, (start, *finalists))):
             finalists.append(_refine(case, start, time))
-            rival = min(rival, time(finalists[-1]))
     return min(finalists, key=time)
 
 
@@ -36,14 +33,17 @@ def _starts(case: Case, kernel: str) -> list[Plan]:
 
 
 def _refine(case: Case, best: Plan, time: Callable[[Plan], float]) -> Plan:
-    """Moves each setting up, and then down, for as long as that helps."""
+    """Moves each setting up, or else down, for as long as that helps."""
     for product in range(len(best.configs)):
-        for name, values in plans.config_choices(case, best.kernel, product).items():
+        for name, values in plans.config_choices(case, best.kernel).items():
             for direction in (values, values[::-1]):
+                before = best
                 for plan in _onward(best, product, name, direction):
                     if not time(plan) < _GAIN * time(best):
                         break
                     best = plan
+                if best != before:
+                    break
     return best
 
 

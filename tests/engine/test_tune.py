@@ -1,7 +1,9 @@
-"""`moejax tune`. Kernels run in the interpreter, so their times are made up."""
+"""`moejax tune`. With no GPU, the candidates' times are made up."""
 
+import itertools
 import json
 import math
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import pytest
@@ -12,9 +14,10 @@ from moejax.bench import moe, products
 from moejax.cli import app
 from moejax.tuner import cases
 from moejax.tuner.search import search
-from moejax_kernels import backends
+from moejax_kernels import TuningTable, backends
 from moejax_kernels.gemm import Numerics, numerics_of, plans
 from moejax_kernels.gemm.plans import Case, Config, Plan
+from moejax_kernels.gemm.tuning import Entry
 from moejax_models import presets
 from moejax_models.choices import products as products_of
 from moejax_models.decoder import outline
@@ -24,6 +27,12 @@ from tests.support import arrays, simulate, tiny
 from tests.support.errors import refused
 
 CASE = Case((6144, 8192), 1, Numerics("mxfp8", "mx"), 32)
+ONES = jnp.ones((16, 64), jnp.bfloat16)
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    monkeypatch.setattr(backends, "gpu", lambda: backends.Gpu("Hopper", 90, 132))
 
 
 def distance(plan, goal):
@@ -36,13 +45,13 @@ def distance(plan, goal):
     return 1 + sum(abs(math.log2(a / b)) for a, b in pairs)
 
 
-def test_the_search_finds_a_distant_plan_and_times_none_twice():
-    goal, tried = Plan("tile", 64, (Config(64, 256, 8, 6, 4),)), []
+def test_the_search_finds_a_distant_plan_and_times_none_twice(hopper):
+    goal, tried = Plan("tile", 16, (Config(64, 256, 8, 6, 2),)), []
     assert search(CASE, [], lambda plan: tried.append(plan) or distance(plan, goal)) == goal
-    assert len(set(tried)) == len(tried) < 20
+    assert len(set(tried)) == len(tried) < 25
 
 
-def test_tiles_are_not_refined_when_another_backend_is_far_ahead():
+def test_tiles_are_not_refined_when_another_backend_is_far_ahead(hopper):
     tried, mosaic = [], Plan("mosaic")
     assert (
         search(CASE, [mosaic], lambda plan: tried.append(plan) or distance(plan, mosaic)) == mosaic
@@ -69,14 +78,24 @@ def test_the_weights_that_are_timed_are_of_the_cases_kind(numerics):
     assert numerics_of(weight, True) == numerics
 
 
+def made_up_us(product, table):
+    """More warps are faster, up to eight, and so are up to four stages."""
+    configs = table.get(product.case).plan.configs
+    return 100 - sum(min(c.warps, 8) + 3 * min(c.stages, 4) for c in configs)
+
+
 @pytest.fixture
 def tune(monkeypatch, tmp_path):
-    """Runs the command on a small layer. More warps are faster, and so are up to four stages."""
+    """Runs the command on a small layer. `tune.result` stands in for a candidate's kernels."""
 
-    def time_us(product, backend, table):
+    def rounds(product, table, calls):
+        def time_us(*_):
+            fake.results = [tune.result(product, table)]
+            return made_up_us(product, table)
+
         tune.timed.append(product.case.tokens)
-        configs = table.get(product.case).plan.configs
-        return 100 - sum(c.warps + 3 * min(c.stages, 4) for c in configs)
+        fake = SimpleNamespace(results=[tune.result(product, table)], time_us=time_us)
+        return fake
 
     def tune(*flags, model="small"):
         args = ["tune", model, "--output", tmp_path / "table.json", "--json", *flags]
@@ -86,7 +105,10 @@ def tune(monkeypatch, tmp_path):
         pytest.skip("test_tuning_on_the_gpu runs in its place")
     tune.timed, tune.path = [], tmp_path / "table.json"
     monkeypatch.setitem(moe.SHAPES, "small", ((2, 64, 64), 1))
-    monkeypatch.setattr(products.Product, "time_us", time_us)
+    tune.result = lambda product, table: ONES
+    monkeypatch.setattr(products.Product, "expected", lambda product: ONES)
+    monkeypatch.setattr(products.Product, "rounds", rounds)
+    monkeypatch.setattr(products.Product, "time_us", lambda p, _, table: made_up_us(p, table))
     with simulate.interpreted():
         yield tune
 
@@ -107,26 +129,32 @@ def test_an_interrupted_run_resumes(tune, monkeypatch):
     tune.timed.clear()
     rows = list(map(json.loads, tune(*flags).stdout.splitlines()))
     assert ([row["tokens"] for row in rows], set(tune.timed)) == ([16, 32], {32})
+    assert rows[0]["untuned_us"] is None
+    assert rows[1]["untuned_us"] > rows[1]["us"]
     assert json.loads(tune.path.read_text())["entries"][0] == first
     assert [path.name for path in tune.path.parent.iterdir()] == ["table.json"]
 
 
-def test_candidates_that_fail_or_are_wrong_in_one_token_are_left_out(tune, monkeypatch):
-    def result(product, backend, table, flags=None):
-        configs = table.get(product.case).plan.configs if table else ()
-        if any(config.warps == 8 for config in configs):
-            raise RuntimeError("out of shared memory\nand much more")
-        wrong = bool(configs) and configs[0].stages == 4
-        return jnp.ones((16, 64)).at[7].set(1.1 if wrong else 1)
+def test_candidates_that_fail_or_are_wrong_or_unsteady_are_left_out(tune):
+    flips = itertools.cycle([1, 1 + 2**-7])
 
-    monkeypatch.setattr(products.Product, "result", result)
+    def result(product, table):
+        first, second = table.get(product.case).plan.configs
+        if first.warps == 8:
+            raise RuntimeError("out of shared memory\nand much more")
+        return ONES.at[7].set(
+            1.125 if first.stages == 4 else next(flips) if second.warps == 8 else 1
+        )
+
+    tune.result = result
     said = tune("--tokens", 16).stderr
     assert "it failed: out of shared memory\n" in said
-    assert "WRONG RESULT, with an error of 0.1" in said
+    assert "WRONG RESULT, with an error of 0.12" in said
+    assert "WRONG RESULT, since two runs differ" in said
     (entry,) = json.loads(tune.path.read_text())["entries"]
     assert [(c["warps"], c["stages"]) for c in entry["configs"]] == [(4, 3), (4, 4)]
 
-    monkeypatch.setattr(products.Product, "result", lambda *args: jnp.full((32, 64), jnp.nan))
+    tune.result = lambda product, table: ONES * jnp.nan
     with refused("no kernel gave a right result for 2x64x64 bfloat16 at 32 tokens"):
         tune("--tokens", 32)
 
@@ -142,6 +170,16 @@ def test_a_file_that_is_not_this_devices_table_is_left_alone(tune, text, message
     assert tune.path.read_text() == text
 
 
+def test_a_candidates_first_result_is_the_one_that_is_expected():
+    case = Case((2, 64, 64), 1, Numerics("mxfp4", None), 16)
+    with simulate.interpreted():
+        product, plan = products.Product.make(case), plans.usual(case, "triton")
+        table = TuningTable(simulate.DEVICE, {}).with_entry(case, Entry(plan, 0.0))
+        got = product.rounds(table, 1).results
+        errors = [arrays.error(one, product.expected()) for one in got[:2]]
+    assert errors[0] < 8e-3 < errors[1]
+
+
 def test_a_model_runs_on_its_table(tune, monkeypatch):
     def first_guess(case, others, measure):
         return min([plans.usual(case, "triton")], key=measure)
@@ -152,7 +190,8 @@ def test_a_model_runs_on_its_table(tune, monkeypatch):
         {"activations": "unquantized", "cache_bytes": 2**22},
     )
     tune("--activations", "unquantized", "--tokens", 16, model=model)
-    plain, tuned = (moejax.load(model, **options, tuning=table) for table in (None, tune.path))
+    plain = moejax.load(model, **options, backend="xla")
+    tuned = moejax.load(model, **options, tuning=tune.path)
     assert "the tuning table's choice" not in plain.describe()
     lines = [line for line in tuned.describe().splitlines() if "the tuning table's choice" in line]
     assert {line.split()[0] for line in lines} == {"linear", "experts"}

@@ -25,7 +25,7 @@ from moejax_models import presets
 from moejax_models.decoder import outline
 from moejax_models.precision import Precision
 from moejax_models.step import KernelOptions
-from tests.support import arrays, simulate
+from tests.support import arrays, machine_code, simulate
 
 SHARED_MEMORY = {89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
@@ -45,6 +45,7 @@ def build(capability, function, *args):
     for kernel in kernels:
         assert kernel.asm["cubin"]
         assert "ftz.bf16" not in kernel.asm["ptx"]  # Widening packed weights needs subnormals.
+        assert not machine_code.overwritten_operands(kernel), kernel.name
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
     return {kernel.name for kernel in kernels} | ({"mosaic"} if "mosaic_gpu" in text else set())
 
@@ -66,7 +67,7 @@ def test_expert_layer(capability, format, tokens):
 @pytest.mark.parametrize(
     ("format", "activations", "tokens"),
     [(format, "auto", tokens) for format in arrays.OTHER_FORMATS for tokens in (1, 8192)]
-    + [("mxfp4", "fp8", 1), ("mxfp4", "auto", 64), ("nvfp4", "fp8", 64)]
+    + [("mxfp4", "fp8", 1), ("mxfp4", "auto", 128), ("nvfp4", "fp8", 64)]
     + [("fp8-channel", "unquantized", 1), ("fp8-tensor", "fixed", 8192)],
 )
 def test_the_other_formats(capability, format, activations, tokens):
@@ -78,7 +79,7 @@ def test_the_other_formats(capability, format, activations, tokens):
     layer = functools.partial(experts, activations=activations, backend="triton")
     chosen = shaped(tokens, 4, dtype=jnp.int32), shaped(tokens, 4)
     built = build(capability, layer, shaped(tokens, 2880), *chosen, matrix, matrix, matrix)
-    assert built & {"vector_gemm", "tile_gemm"}
+    assert built & {"vector_gemm", "tile_gemm", "mosaic"}
 
 
 @pytest.mark.parametrize(
@@ -149,3 +150,13 @@ def test_sparse_attention(capability, tokens, name):
     built = build(capability, layer, *queries, *caches, batch)
     attend = "attend_query" if tokens == 1 else "attend_blocks"
     assert built >= ({"mosaic"} if name == "mosaic" else {"score_blocks", "keep_best", attend})
+
+
+def test_the_search_for_overwritten_operands_finds_one():
+    code = [
+        "HGMMA.64x16x16 R24, R4, gdesc[UR4], R24, gsb0",
+        "WARPGROUP.DEPBAR.LE gsb0, 0x1",
+        "LDS.64 R6, [R2]",
+    ]
+    assert list(machine_code.overwrites_in(code)) == code[2:]
+    assert not list(machine_code.overwrites_in([text.replace("0x1", "0x0") for text in code]))

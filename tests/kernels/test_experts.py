@@ -46,6 +46,11 @@ def test_biases_and_partial_blocks(rng, backend, format, activations, tokens):
     check(rng, backend, ids, format, activations, biased=True, **sizes)
 
 
+@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-channel"])
+def test_scales_that_multiply_a_whole_sum(rng, backend, format):
+    check(rng, backend, choices(rng, 6, 2, 2), format, biased=True, count=2, width=128)
+
+
 @pytest.mark.parametrize("tokens", [1, 6])
 def test_an_output_bias_is_weighted_and_added_once(backend, tokens):
     zeros, ids = jnp.zeros((2, 128, 128), jnp.bfloat16), jnp.tile(jnp.arange(2), (tokens, 1))
@@ -104,6 +109,18 @@ def test_real_sizes_and_repeatability(rng, format, tokens):
     ids = choices(rng, tokens, 16, 4)
     args, got = check(rng, "auto", ids, format, activations, count=16, hidden=2048, width=768)
     np.testing.assert_array_equal(experts(*args), got)
+
+
+@pytest.mark.gpu
+def test_each_call_in_a_loop_starts_its_own_queue(rng):
+    args, once = check(rng, "mosaic", choices(rng, 300, 5, 2))
+
+    def step(_, xs):
+        return None, [experts(x, *args[1:], backend="mosaic") for x in xs]
+
+    _, results = jax.lax.scan(step, None, [jnp.stack([0 * args[0], args[0]])] * 2)
+    for got in results:
+        np.testing.assert_array_equal(got, jnp.stack([0 * once, once]))
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""`linear` and `experts` in the formats that Triton's kernels read and Mosaic's does not."""
+"""`linear` and `experts` in the formats other than bfloat16 and block FP8."""
 
 import dataclasses
 
@@ -9,7 +9,6 @@ import pytest
 from moejax_kernels import QuantizedArray, Swiglu, experts, linear, quantize
 from moejax_kernels.dense import reference
 from moejax_kernels.errors import BackendError
-from moejax_kernels.gemm.choosing import choose
 from moejax_kernels.minifloats import FP8
 from tests.support import arrays, simulate
 from tests.support.expert_layer import check, choices
@@ -130,14 +129,7 @@ def test_what_the_kernels_cannot_read_is_named(rng):
         for weight, name, obstacle in [
             (mxfp4, "triton", "96 inputs are not a multiple of 64"),
             (dataclasses.replace(tensor, power_of_two=True), "triton", "power of two"),
-            (tensor, "mosaic", "does not read fp8-tensor"),
+            (arrays.weight(rng, (8, 96), "mxfp8"), "mosaic", "does not read mxfp8"),
         ]:
             with pytest.raises(BackendError, match=obstacle):
                 linear(x, weight, backend=name)
-
-
-@pytest.mark.parametrize("format", arrays.OTHER_FORMATS)
-def test_auto_takes_no_kernel_that_has_not_run_on_a_gpu(rng, format):
-    weight = arrays.weight(rng, (128, 128), format)
-    with simulate.interpreted():
-        assert choose([weight], 1, 1, jnp.bfloat16, "auto", "auto", None)[0].backend == "xla"

@@ -33,6 +33,15 @@ def test_matches_the_reference(rng, backend, format, activations, tokens, n, k):
         check(rng, backend, format, activations, tokens, n, k)
 
 
+@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-channel"])
+def test_scales_that_multiply_a_whole_sum(rng, backend, format):
+    x, weight = arrays.tokens(rng, 70, 384, format), arrays.weight(rng, (256, 384), format)
+    want = reference.linear(x, weight, True)
+    assert (
+        arrays.error(linear(x, weight, backend=backend), want) < arrays.FORMATS["fp8-block", "fp8"]
+    )
+
+
 @pytest.mark.parametrize("tokens", [2, 20])
 def test_a_partial_last_block_of_outputs(rng, backend, tokens):
     if backend == "mosaic":
@@ -65,7 +74,7 @@ def test_auto_takes_any_shape(rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 64, 4000])
+@pytest.mark.parametrize("tokens", [1, 17, 64, 127, 4000])
 def test_real_sizes(rng, tokens):
     check(rng, "auto", "fp8-block", "fp8", tokens, 2048, 4096)
 

@@ -48,7 +48,7 @@ def test_a_table_as_an_editor_saves_it(encoding):
         ('"tokens": 32', '"tokens": 33', "entry 1 .* power of two"),
         ('"tokens": 4', '"tokens": 4096', "entry 2 .* kernel must be one of tile"),
         ('"rows": 32', '"rows": 32.0', "entry 1 .* rows must be"),
-        ('"scaling": null, "tokens": 32', '"scaling": "amax", "tokens": 32', "depth must be"),
+        ('"depth": 256, "warps": 4', '"depth": 96, "warps": 4', "entry 1 .* depth must be"),
         ('"splits": 1}, {', '"splits": 2}, {', "entry 2 .* splits must be"),
         ('"stages": 5', '"steps": 5', "entry 1 .* 'steps'"),
         ('"kernel": "mosaic"', '"kernel": "vector"', "entry 3 .* number of configs"),
@@ -89,8 +89,8 @@ def any_table(case, kernel, seed):
     """A plan drawn from all that a table may hold, but for what changes only speed and size."""
     pick = random.Random(f"{case} {seed}").choice
     configs = []
-    for product in range(1 if case.is_linear else 2):
-        allowed = plans.config_choices(case, kernel, product)
+    for _ in range(1 if case.is_linear else 2):
+        allowed = plans.config_choices(case, kernel)
         if kernel == "vector":  # Those that take an interpreter least time.
             allowed |= {"columns": allowed["columns"][-2:], "depth": allowed["depth"][:2]}
         fields = {name: pick(values) for name, values in allowed.items()}

@@ -24,6 +24,7 @@ _TRITON_TYPES = {
     "uint8": "u8",
     "uint16": "bf16",  # As a cache that was made on the CPU holds it.
 }
+_CORES = 3
 _LAUNCH_OPTIONS = ("num_warps", "num_stages")
 # One thread interprets, since Triton patches its language globally. It starts here: one started
 # from XLA's threads would flush subnormals to zero, as they do and the GPU's multiply does not.
@@ -47,9 +48,11 @@ def _pretend(gpu, call):
 @contextlib.contextmanager
 def interpreted():
     """Inside, Triton and Mosaic kernels run in their interpreters, with poisoned outputs."""
-    with _pretend(backends.Gpu(DEVICE, capability=90, cores=3), _interpret):
+    with _pretend(backends.Gpu(DEVICE, capability=90, cores=_CORES), _interpret):
         from jax.experimental import pallas as pl
         from jax.experimental.pallas import mosaic_gpu as plgpu
+
+        from moejax_kernels.gemm import mosaic_jobs
 
         def wgmma(accumulator, a, b, real=plgpu.wgmma):
             if not isinstance(a, jax.Array):
@@ -64,7 +67,11 @@ def interpreted():
                 real(accumulator, copy.at[0], b)
                 plgpu.wgmma_wait(0)
 
+        def draw_ticket(drawn, tickets, turn):  # It has no atomics, so the blocks take turns.
+            tickets[turn % len(tickets)] = turn * _CORES + jax.lax.axis_index("core")
+
         with (
+            mock.patch.object(mosaic_jobs, "draw_ticket", draw_ticket),
             plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
             mock.patch.object(plgpu, "wgmma", wgmma),
         ):
@@ -128,6 +135,7 @@ def _run_grid(kernel, grid, arrays, constants):
         return tl.tensor(interpreter.TensorHandle(address, kind), kind)
 
     def call_helper(function, *args, **kwargs):
+        args = [a.value if isinstance(a, tl.constexpr) else a for a in args]
         return _rewritten(function.fn)(*args, **kwargs)
 
     builder = interpreter.InterpreterBuilder
@@ -169,7 +177,7 @@ def _narrow_floats():
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
-    from moejax_kernels.gemm import triton_packed
+    from moejax_kernels.gemm import triton_packed, triton_parts
 
     narrow = {tl.bfloat16: jnp.bfloat16, tl.float8e4nv: jnp.float8_e4m3fn}
 
@@ -187,11 +195,18 @@ def _narrow_floats():
     def dot(self, a, b, total, *precision):
         return TensorHandle(numbers(a) @ numbers(b) + total.data, total.dtype.scalar)
 
+    def multiply_pairs(*words):
+        a, b = (word[..., None].copy().view(jnp.bfloat16) for word in words)
+        return (a * b).view(np.uint32)[..., 0]
+
+    meanings = {
+        triton_packed.MULTIPLY_PAIRS.value: multiply_pairs,
+        triton_packed.MERGE_SIGNS.value: lambda a, b: a & 0x88008800 | b & 0x77FF77FF,
+        triton_parts.AWAIT_PRODUCTS.value: lambda: np.zeros(1, np.uint32),
+    }
+
     def assembly(self, text, constraints, values, *rest):
-        """The kernels' one line of PTX."""
-        assert text == triton_packed.MULTIPLY_PAIRS.value
-        a, b = (value.data[..., None].copy().view(jnp.bfloat16) for value in values)
-        result = TensorHandle((a * b).view(np.uint32)[..., 0], tl.uint32)
+        result = TensorHandle(meanings[text](*(value.data for value in values)), tl.uint32)
         return mock.Mock(get_result=lambda index: result)
 
     return {

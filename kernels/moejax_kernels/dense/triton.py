@@ -14,9 +14,10 @@ from moejax_kernels.quantized import Weight
 def linear(x: jax.Array, weight: Weight, fp8: bool, plan: Plan) -> jax.Array:
     """x [T, K], weight [N, K] -> [T, N]."""
     matrix, numerics, (config,) = operands(weight), numerics_of(weight, fp8), plan.configs
+    fixed = fixed_scale(weight, numerics)
     if plan.kernel == "vector":
-        return triton_vector.multiply(x, matrix, numerics, config, dtype=x.dtype)
+        return triton_vector.multiply(x, matrix, numerics, config, [fixed], dtype=x.dtype)
     rows = Rows(x, None)
     if numerics.scaling or numerics.planes:
-        rows = to_rows(x, None, len(x), numerics, fixed=fixed_scale(weight, numerics))
+        rows = to_rows(x, None, len(x), numerics, fixed=fixed)
     return triton_tile.grouped_gemm(rows, matrix, numerics, plan.rows, config).values

@@ -45,8 +45,18 @@ class Numerics(NamedTuple):
         return self.scaling not in (None, "mx")
 
     @property
+    def scaled_by_step(self) -> bool:
+        """Whether the product of each 128 inputs has a scale to be multiplied by."""
+        return self.scaled_rows or self.span == GROUP
+
+    @property
+    def widened(self) -> bool:
+        """Whether the weights become bfloat16 in registers on their way to the tensor cores."""
+        return self.bits < 16 and (self.planes > 0 or self.scaling is None)
+
+    @property
     def chained(self) -> bool:
-        """Whether a gated GEMM writes the next one's input itself."""
+        """Whether a gated GEMM can write the next one's input itself."""
         return not self.planes and self.scaling in (None, "amax", "power")
 
 
@@ -63,11 +73,14 @@ class Tiles(NamedTuple):
     Attributes:
         expert: int32 [tiles].
         rows: int32 [tiles], how many of the tile's rows are real; 0 in a tile that is not in use.
+        first, end: int32 [tiles], the range of the tiles that have the same expert.
         used: int32 [1], the number of tiles in use.
     """
 
     expert: jax.Array
     rows: jax.Array
+    first: jax.Array
+    end: jax.Array
     used: jax.Array
 
 
@@ -91,7 +104,10 @@ def operands(weight: Weight, bias: jax.Array | None = None) -> Matrix:
     if not isinstance(weight, QuantizedArray):
         return Matrix(weight, None, None, bias)
     if block_of(weight)[1]:
-        return Matrix(weight.values, weight.scales, weight.global_scale, bias)
+        scales = weight.scales
+        if scales.dtype.itemsize == 1 and scales.size % 4:  # They are read a word at a time.
+            scales = jnp.pad(scales.ravel(), (0, -scales.size % 4))
+        return Matrix(weight.values, scales, weight.global_scale, bias)
     return Matrix(weight.values, None, weight.scales, bias)
 
 
@@ -145,11 +161,11 @@ def _triton_obstacle(weight: Weight, numerics: Numerics) -> str | None:
 
 def _mosaic_obstacle(weight: Weight, numerics: Numerics) -> str | None:
     n, k = weight.shape[-2:]
-    if numerics.format not in ("bfloat16", "fp8-block"):
+    if numerics.planes:
         return f"it does not read {numerics.format}"
     if numerics.scaling == "fixed":
         return "it does not take a fixed input scale"
-    if numerics == ("fp8-block", None):
+    if numerics.widened:
         return "it multiplies FP8 weights by FP8 activations only"
     if n % MOSAIC_TILE or k % GROUP:
         return f"{n} outputs and {k} inputs are not both multiples of {MOSAIC_TILE}"

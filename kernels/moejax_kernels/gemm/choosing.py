@@ -1,4 +1,4 @@
-"""Picks the backend and the plan for a product: by the caller's table, or else by rule."""
+"""Picks the backend and the plan for a product: by the caller's table, the shipped one, or rule."""
 
 from collections.abc import Sequence
 
@@ -8,15 +8,11 @@ from moejax_kernels import backends, gemm
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.gemm import plans
 from moejax_kernels.gemm.plans import Case, Plan
-from moejax_kernels.gemm.tuning import TuningTable
+from moejax_kernels.gemm.tuning import TuningTable, shipped
 from moejax_kernels.quantized import Weight, fp8_inputs
 
-# The kernels for other formats, and for fixed input scales, have only been interpreted and
-# compiled. They run when they are named, or when the tuner has checked them on this GPU.
-_PROVEN = ("bfloat16", "float32", "fp8-block")
-_MOSAIC_ROWS = 48  # Rows an expert above which most experts overflow Triton's 64-row tile.
-# Below this, a linear product has too few of Mosaic's 128 x 256 tiles to fill the GPU.
-_MOSAIC_OUTPUTS = 96 * 128 * 256
+_MOSAIC_ROWS = 12  # Rows an expert above which many experts overflow Triton's 16-row tile.
+_MOSAIC_TOKENS = 64  # Of a linear product: the most that Triton's one tile holds.
 
 
 def choose(
@@ -31,16 +27,18 @@ def choose(
     """For one linear weight [N, K] and a `top_k` of 1, or for the experts' gate, up and down."""
     fp8 = fp8_inputs(weights, activations)
     case, obstacles = Case.of(weights, fp8, tokens, top_k), gemm.obstacles(dtype, weights, fp8)
-    order, why = _rank(case)
+    order, why = rank(case)
     check_tuning(tuning)
-    entry = tuning.get(case) if tuning else None
-    if entry:
-        order, why = (entry.plan.backend, *order), "the tuning table's choice"
+    device = backends.gpu()
+    tables = {"the tuning table": tuning, "the shipped table": device and shipped(device.name)}
+    found = {name: entry.plan for name, t in tables.items() if t and (entry := t.get(case))}
+    if found:
+        order = (*(plan.backend for plan in found.values()), *order)
+        why = f"{next(iter(found))}'s choice"
     operation = "linear" if case.is_linear else "experts"
     choice = backends.choose(operation, backend, {name: obstacles[name] for name in order}, why)
-    if entry and entry.plan.backend == choice.backend:
-        return choice, entry.plan
-    return choice, plans.usual(case, choice.backend)
+    plan = next((plan for plan in found.values() if plan.backend == choice.backend), None)
+    return choice, plan or plans.usual(case, choice.backend)
 
 
 def check_tuning(tuning: TuningTable | None) -> None:
@@ -55,7 +53,7 @@ def check_tuning(tuning: TuningTable | None) -> None:
         raise ArgumentError(f"the tuning table was made on {tuning.device!r}, and {here}")
 
 
-def _rank(case: Case) -> tuple[tuple[str, ...], str]:
+def rank(case: Case) -> tuple[tuple[str, ...], str]:
     """The backends, best first, and why."""
     few, many, vendor = (
         ("triton", "xla", "mosaic"),
@@ -64,12 +62,10 @@ def _rank(case: Case) -> tuple[tuple[str, ...], str]:
     )
     if case.is_linear and case.numerics.bits == 16:
         return vendor, "the vendor's library is best when unquantized"
-    if case.numerics.format not in _PROVEN or not case.numerics.chained:
-        return vendor, "moejax has no kernel for this format that has run on a GPU"
     if case.is_linear:
-        if case.tokens >= gemm.MOSAIC_TILE and case.tokens * case.shape[0] >= _MOSAIC_OUTPUTS:
-            return many, "enough tiles to fill the tensor cores"
-        return few, "too few tiles to fill the tensor cores"
-    if case.tokens * case.top_k > _MOSAIC_ROWS * case.shape[0]:
+        if case.tokens > _MOSAIC_TOKENS:
+            return many, f"over {_MOSAIC_TOKENS} rows"
+        return few, f"at most {_MOSAIC_TOKENS} rows"
+    if case.rows > _MOSAIC_ROWS:
         return many, f"over {_MOSAIC_ROWS} rows an expert"
     return few, f"at most {_MOSAIC_ROWS} rows an expert"

@@ -1,16 +1,15 @@
 """A grouped GEMM in Pallas Mosaic GPU, for Hopper and many rows.
 
-One block stays on each multiprocessor and walks over output tiles. Its third warpgroup copies
+One block stays on each multiprocessor and takes jobs from a queue. Its third warpgroup copies
 operands into a ring of shared-memory slots; the other two multiply, 64 rows each.
 
-A tile is 128 rows by two panels of 128 outputs: a gate and an up panel, or two neighbours. Two
+A job is 128 rows by two panels of 128 outputs: a gate and an up panel, or two neighbours. Two
 panels read 48 KB a step for twice the work of one panel's 32 KB, which L2 cannot feed. With FP8,
 each step's product has its own scale, so it is summed on the ordinary cores; taking the panels
 in turn keeps that within 3 x 64 registers.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,52 +19,70 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moejax_kernels import backends
 from moejax_kernels.gemm import MOSAIC_TILE as TILE
-from moejax_kernels.gemm import Matrix, Rows, Tiles
+from moejax_kernels.gemm import Matrix, Numerics, Rows, Tiles
+from moejax_kernels.gemm.mosaic_jobs import Job, Queue, queue_memory
 from moejax_kernels.minifloats import FP8_MAX
 from moejax_kernels.mosaic_parts import Ref, across, product, swizzled, zeros
 from moejax_kernels.rounding import AMAX_FLOOR
 from moejax_kernels.swiglu import Swiglu, activate
 
 HALF = TILE // 2
-STAGES = 4  # Four slots of 48 KB and the output's staging fill the 227 KB of shared memory.
+STAGES = 4  # Slots of 48 KB, in 227 KB of shared memory.
+LINE = 128  # Bytes of a row in a slot: the widest swizzle, and for FP8 one scale group.
+
+
+def columns_of(outputs: int, gated: bool) -> int:
+    """The jobs across a tile."""
+    return outputs // (TILE if gated or outputs % (2 * TILE) else 2 * TILE)
 
 
 def grouped_gemm(
     x: Rows,
     weight: Matrix,
-    up: Matrix | None,
+    numerics: Numerics,
     tiles: Tiles,
+    *,
+    up: Matrix | None = None,
     swiglu: Swiglu = Swiglu(),
-    scaling: str | None = None,
+    splits: int = 1,
 ) -> Rows:
     """Multiplies each 128 rows of `x` [R, K] by their expert of `weight` [E, N, K] -> [R, N].
 
-    With `up`, the result is SwiGLU of the two products, quantized by `scaling` if `x` is; otherwise
-    it is bfloat16. Padding rows give padding rows, whatever they hold.
+    The result is as `triton_tile.grouped_gemm`'s. With `splits`, it is the float32 sums over each
+    of that many equal parts of K, [splits * R, N]. Padding rows of the result hold anything.
     """
     rows, n, dtype = len(x.values), weight.values.shape[1], x.values.dtype
-    matrices = [weight] if up is None else [weight, up]
-    fp8, gated = x.scales is not None, up is not None
-    panels = 2 if gated or n % (2 * TILE) == 0 else 1
-    depth = 128 // dtype.itemsize  # The widest swizzle, and for FP8 one scale group.
-    out = [jax.ShapeDtypeStruct((rows, n), dtype if gated else jnp.bfloat16)]
-    if fp8 and gated:
-        out.append(jax.ShapeDtypeStruct((n // TILE, rows), jnp.float32))
-    inputs, structure = jax.tree.flatten((x, matrices, tiles.expert, tiles.used))
+    matrices, columns = [weight] if up is None else [weight, up], columns_of(n, up is not None)
+    panels, depth = len(matrices) * n // (columns * TILE), LINE // dtype.itemsize
+    rounded = up is not None and numerics.scaling is not None
+    plain = jnp.dtype(jnp.float32 if rounded or splits > 1 else jnp.bfloat16)
+    out = [jax.ShapeDtypeStruct((splits * rows, n), plain)]
+    if rounded and numerics.chained:
+        out = [jax.ShapeDtypeStruct((rows, n), dtype), jax.ShapeDtypeStruct((columns, rows), plain)]
+    matrices = [m if m.outer is None else m._replace(outer=m.outer[..., 0]) for m in matrices]
+    inputs, structure = jax.tree.flatten((x, matrices, tiles))
+    drawn = jax.new_ref(jnp.zeros(1, jnp.int32))
 
-    def body(*refs: Ref, **scratch: Ref) -> None:
-        arguments = jax.tree.unflatten(structure, refs[: len(inputs)])
-        _Block(*arguments, swiglu=swiglu, scaling=scaling, out=refs[len(inputs) :], **scratch).run()
+    def body(*refs: Ref, queue: Any, **shared: Ref) -> None:
+        x, matrices, tiles = jax.tree.unflatten(structure, refs[: len(inputs)])
+        block = _Block(
+            x, matrices, refs[len(inputs) :], _Shared(**shared), swiglu, numerics, splits
+        )
+        block.run(Queue(tiles, columns * splits, drawn, *queue))
 
     values, *scales = plgpu.kernel(
         body,
         out_type=out,
         scratch_types={
+            "queue": queue_memory(),
             "x_slots": swizzled((STAGES, TILE, depth), dtype),
             "w_slots": swizzled((STAGES, panels, TILE, depth), dtype),
-            "staging": swizzled((2, HALF, TILE), out[0].dtype),
-            "full": [  # For each panel; the first one's also awaits x.
-                plgpu.Barrier(num_arrivals=2 - i, num_barriers=STAGES) for i in range(panels)
+            "x_scales": plgpu.SMEM((STAGES, TILE), jnp.float32),
+            "w_scales": plgpu.SMEM((STAGES, panels), jnp.float32),
+            "staging": swizzled((2, HALF, LINE // out[0].dtype.itemsize), out[0].dtype),
+            "full": [
+                plgpu.Barrier(num_arrivals=arrivals, num_barriers=STAGES)
+                for arrivals in (4 if numerics.scaling else 2, 1)[:panels]
             ],
             "empty": plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
         },
@@ -80,141 +97,183 @@ def grouped_gemm(
     return Rows(values, scales[0] if scales else None)
 
 
+class _Shared(NamedTuple):
+    """A block's shared memory.
+
+    Attributes:
+        staging: each warpgroup's outputs, on their way out.
+        full: for each panel, a barrier for each slot. The first's awaits x and the scales too.
+        empty: for each slot, that both warpgroups are done with it.
+    """
+
+    x_slots: Ref
+    w_slots: Ref
+    x_scales: Ref
+    w_scales: Ref
+    staging: Ref
+    full: list[Ref]
+    empty: Ref
+
+
 class _Block:
     """The kernel's body: the references that its phases share, and a method for each phase."""
 
     def __init__(
-        self, x: Rows, matrices: list[Ref], expert: Ref, used: Ref, *, swiglu: Swiglu,
-        scaling: str | None, out: tuple[Ref, ...], x_slots: Ref, w_slots: Ref, staging: Ref,
-        full: list[Ref], empty: Ref,
+        self, x: Ref, matrices: list[Ref], out: tuple[Ref, ...], shared: _Shared, swiglu: Swiglu,
+        numerics: Numerics, splits: int,
     ) -> None:  # fmt: skip
-        self.x: Ref = x
-        self.swiglu, self.scaling = swiglu, scaling
-        self.matrices, self.expert, self.used, self.out = matrices, expert, used, out
-        self.x_slots, self.w_slots = x_slots, w_slots
-        self.staging, self.full, self.empty = staging, full, empty
-        self.gated, self.fp8 = len(matrices) == 2, x.scales is not None
-        _, self.panels, _, self.depth = w_slots.shape
-        self.steps = x.values.shape[1] // self.depth
+        self.x, self.matrices, self.out, self.shared = x, matrices, out, shared
+        self.swiglu, self.numerics, self.splits = swiglu, numerics, splits
+        _, self.panels, _, self.depth = shared.w_slots.shape
+        self.steps = x.values.shape[1] // (self.depth * splits)
         self.warpgroup = lax.axis_index("warpgroup")
 
-    def run(self) -> None:
+    def run(self, queue: Queue) -> None:
         @pl.when(self.warpgroup == 2)
         def _producer() -> None:
             plgpu.set_max_registers(24, action="decrease")
-            self.each_tile(self.load)
+            queue.each_job(self.load, draws=True)
             for slot in range(STAGES):  # A block may not end with an arrival that nobody awaited.
-                plgpu.barrier_wait(self.empty.at[slot])
+                plgpu.barrier_wait(self.shared.empty.at[slot])
 
         @pl.when(self.warpgroup < 2)
         def _consumer() -> None:
             plgpu.set_max_registers(240, action="increase")
             for slot in range(STAGES):
-                plgpu.barrier_arrive(self.empty.at[slot])
-            self.each_tile(self.compute)
+                plgpu.barrier_arrive(self.shared.empty.at[slot])
+            queue.each_job(self.consume, draws=False)
             plgpu.wait_smem_to_gmem(0)
 
-    def each_tile(self, phase: Callable[..., None]) -> None:
-        """Calls `phase(slot_of_step, expert, row_tile, panels)` for each tile of this block.
+    def slot(self, job: Job, step: jax.Array) -> jax.Array:
+        return (job.turn * self.steps + step) & (STAGES - 1)
 
-        A panel is (matrix, column tile). Columns vary fastest, so the tiles of one expert
-        run at the same time and share its weights in L2.
-        """
-        core, cores = lax.axis_index("core"), backends.required_gpu().cores
-        span = 1 if self.gated else self.panels
-        columns = self.out[0].shape[1] // (span * TILE)
+    def panels_of(self, job: Job) -> list[tuple[Ref, jax.Array]]:
+        """Each panel's matrix, and its place in that."""
+        span, column = self.panels // len(self.matrices), lax.div(job.column, self.splits)
+        return [(matrix, column * span + i) for matrix in self.matrices for i in range(span)]
 
-        @pl.loop(0, lax.div(self.used[0] * columns - core + cores - 1, cores))
-        def _(turn: jax.Array) -> None:
-            index = turn * cores + core
-            row, column = lax.div(index, columns), lax.rem(index, columns) * span
-            panels = [(matrix, column + i) for matrix in self.matrices for i in range(span)]
-            phase(
-                lambda step: lax.rem(turn * self.steps + step, STAGES),
-                self.expert[row], row, panels,
-            )  # fmt: skip
-
-    def load(self, slot_of: Any, expert: jax.Array, row: jax.Array, panels: list[Any]) -> None:
-        rows = pl.ds(row * TILE, TILE)
+    def load(self, job: Job) -> None:
+        shared, panels = self.shared, self.panels_of(job)
 
         @pl.loop(0, self.steps)
         def _(step: jax.Array) -> None:
-            slot, depth = slot_of(step), pl.ds(step * self.depth, self.depth)
-            plgpu.barrier_wait(self.empty.at[slot])
-            x = self.x.values.at[rows, depth]
-            plgpu.copy_gmem_to_smem(x, self.x_slots.at[slot], self.full[0].at[slot])
-            for i, (matrix, column) in enumerate(panels):
-                w = matrix.values.at[expert, pl.ds(column * TILE, TILE), depth]
-                plgpu.copy_gmem_to_smem(w, self.w_slots.at[slot, i], self.full[i].at[slot])
+            slot, group = self.slot(job, step), lax.rem(job.column, self.splits) * self.steps + step
+            full, depth = shared.full[0].at[slot], pl.ds(group * self.depth, self.depth)
+            scales = [m.scales[job.expert, at, group] for m, at in panels if self.numerics.span]
 
-    def compute(self, slot_of: Any, expert: jax.Array, row: jax.Array, panels: list[Any]) -> None:
-        rows = pl.ds(row * TILE + self.warpgroup * HALF, HALF)
-        totals = self.sum_fp8(slot_of, expert, rows, panels) if self.fp8 else self.sum_bf16(slot_of)
-        for i, (matrix, column) in enumerate(panels):
-            if matrix.bias is not None:
-                bias = matrix.bias.at[expert, pl.ds(column * TILE, TILE)]
-                bias = plgpu.load(bias, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-                totals[i] += lax.broadcast_in_dim(bias, (HALF, TILE), (1,))
-        if self.gated:
-            total = activate(totals[0], totals[1], self.swiglu)
-            if self.fp8:
-                amax = jnp.maximum(jnp.abs(total).max(1), AMAX_FLOOR)
-                scale = amax * (1 / FP8_MAX)
-                if self.scaling == "power":  # Rounded up in the bits: 448 is 1.75 * 2 ** 8.
-                    bits = lax.bitcast_convert_type(amax, jnp.int32) + (0x1FFFFF - (8 << 23))
-                    scale = lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)
-                self.out[1][panels[0][1], rows] = scale
-                total *= across(1 / scale, TILE)
-            totals = [total]
-        for total, (_, column) in zip(totals, panels, strict=False):
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            self.staging[self.warpgroup] = total.astype(self.staging.dtype)
-            plgpu.commit_smem()
-            target = self.out[0].at[rows, pl.ds(column * TILE, TILE)]
-            plgpu.copy_smem_to_gmem(self.staging.at[self.warpgroup], target)
+            @pl.when(step & 1 == 0)  # Two steps are asked for together: memory likes 256 bytes.
+            def _await_two_slots() -> None:
+                plgpu.barrier_wait(shared.empty.at[slot])
+                following = shared.empty.at[self.slot(job, step + 1)]
+                pl.when(step + 1 < self.steps)(lambda: plgpu.barrier_wait(following))
+
+            def copy_rows(count: int) -> None:
+                x = self.x.values.at[pl.ds(job.tile * TILE, count), depth]
+                plgpu.copy_gmem_to_smem(x, shared.x_slots.at[slot, pl.ds(0, count)], full)
+
+            lax.cond(job.count > HALF, lambda: copy_rows(TILE), lambda: copy_rows(HALF))
+            for i, (matrix, at) in enumerate(panels):
+                w = matrix.values.at[job.expert, pl.ds(at * TILE, TILE), depth]
+                plgpu.copy_gmem_to_smem(w, shared.w_slots.at[slot, i], shared.full[i].at[slot])
+            if self.numerics.scaling:
+                x_scales = self.x.scales.at[group, pl.ds(job.tile * TILE, TILE)]
+                plgpu.commit_smem()  # Orders the copy after the ordinary reads of the last scales.
+                plgpu.copy_gmem_to_smem(x_scales, shared.x_scales.at[slot], full)
+                for i, scale in enumerate(scales):
+                    shared.w_scales[slot, i] = scale
+                plgpu.barrier_arrive(full)
+
+    def consume(self, job: Job) -> None:
+        def compute() -> None:
+            self.finish(self.sum_fp8(job) if self.numerics.scaling else self.sum_bf16(job), job)
+
+        def let_pass() -> None:
+            @pl.loop(0, self.steps)
+            def _(step: jax.Array) -> None:
+                for full in self.shared.full:
+                    plgpu.barrier_wait(full.at[self.slot(job, step)])
+                plgpu.barrier_arrive(self.shared.empty.at[self.slot(job, step)])
+
+        lax.cond(job.count > self.warpgroup * HALF, compute, let_pass)
 
     def operands(self, slot: jax.Array, panel: int) -> tuple[Ref, Ref]:
-        x = self.x_slots.at[slot, pl.ds(self.warpgroup * HALF, HALF)]
-        return x, self.w_slots.at[slot, panel].transpose((1, 0))
+        x = self.shared.x_slots.at[slot, pl.ds(self.warpgroup * HALF, HALF)]
+        return x, self.shared.w_slots.at[slot, panel].transpose((1, 0))
 
-    def sum_fp8(
-        self, slot_of: Any, expert: jax.Array, rows: Any, panels: list[Any]
-    ) -> list[jax.Array]:
-        def read_scales(step: Any) -> list[jax.Array]:
-            layout = plgpu.Layout.WGMMA.reduce(1)
-            x_scale = plgpu.load(self.x.scales.at[step, rows], layout=layout, optimized=False)
-            return [x_scale, *(matrix.scales[expert, column, step] for matrix, column in panels)]
+    def sum_fp8(self, job: Job) -> list[jax.Array]:
+        shared, rows = self.shared, pl.ds(self.warpgroup * HALF, HALF)
 
-        def add_step(step: jax.Array, state: Any) -> Any:
-            slot, (totals, (x_scale, *w_scales)) = slot_of(step), state
-            # A step ahead, to hide the trip to L2.
-            next_scales = read_scales(jnp.minimum(step + 1, self.steps - 1))
-            sums = []
-            for i, (total, w_scale) in enumerate(zip(totals, w_scales, strict=True)):
+        def add_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            slot, sums, layout = self.slot(job, step), [], plgpu.Layout.WGMMA.reduce(1)
+            for i, total in enumerate(totals):
                 # This wait and the barrier below also keep the compiler from starting one panel
                 # before the other is summed, which spills.
-                plgpu.barrier_wait(self.full[i].at[slot])
+                plgpu.barrier_wait(shared.full[i].at[slot])
+                scale = plgpu.load(shared.x_scales.at[slot, rows], layout=layout, optimized=False)
+                if self.numerics.span:
+                    scale *= shared.w_scales[slot, i]
                 partial = product(*self.operands(slot, i))
                 if i == self.panels - 1:
-                    plgpu.barrier_arrive(self.empty.at[slot])
-                total += partial * across(x_scale * w_scale, TILE)
-                sums.append(lax.optimization_barrier(total))
-            return sums, next_scales
+                    plgpu.barrier_arrive(shared.empty.at[slot])
+                sums.append(lax.optimization_barrier(total + partial * across(scale, TILE)))
+            return sums
 
-        start = [zeros(HALF, TILE) for _ in panels], read_scales(0)
-        return lax.fori_loop(0, self.steps, add_step, start)[0]
+        return lax.fori_loop(0, self.steps, add_step, [zeros(HALF, TILE)] * self.panels)
 
-    def sum_bf16(self, slot_of: Any) -> list[jax.Array]:
+    def sum_bf16(self, job: Job) -> list[jax.Array]:
         def sum_steps(*accumulators: Ref) -> list[jax.Array]:
             @pl.loop(0, self.steps)
             def _(step: jax.Array) -> None:
-                slot = slot_of(step)
+                slot = self.slot(job, step)
                 for i, accumulator in enumerate(accumulators):
-                    plgpu.barrier_wait(self.full[i].at[slot])
+                    plgpu.barrier_wait(self.shared.full[i].at[slot])
                     plgpu.wgmma(accumulator, *self.operands(slot, i))
                 plgpu.wgmma_wait(0)
-                plgpu.barrier_arrive(self.empty.at[slot])
+                plgpu.barrier_arrive(self.shared.empty.at[slot])
 
             return [accumulator[...] for accumulator in accumulators]
 
         return pl.run_scoped(sum_steps, *[plgpu.ACC((HALF, TILE), jnp.float32)] * self.panels)
+
+    def finish(self, totals: list[jax.Array], job: Job) -> None:
+        """Applies the outer scales, the biases and the activation, and writes the result."""
+        panels, staging = self.panels_of(job), self.shared.staging
+        first_row = lax.rem(job.column, self.splits) * len(self.x.values) + job.tile * TILE
+        rows, width = pl.ds(first_row + self.warpgroup * HALF, HALF), staging.shape[2]
+        for i, (matrix, at) in enumerate(panels):
+            if matrix.outer is not None:
+                totals[i] *= _for_each_output(matrix.outer, job.expert, at)
+            if matrix.bias is not None:
+                totals[i] += _for_each_output(matrix.bias, job.expert, at)
+        if len(self.matrices) == 2:
+            totals = [activate(totals[0], totals[1], self.swiglu)]
+        if len(self.out) == 2:
+            self.out[1][job.column, rows] = scale = _scale_of(totals[0], self.numerics.scaling)
+            totals[0] *= across(1 / scale, TILE)
+        for total, (_, at) in zip(totals, panels, strict=False):
+            for first in range(0, TILE, width):
+                piece = total[:, first : first + width].astype(staging.dtype)
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                staging[self.warpgroup] = piece
+                plgpu.commit_smem()
+                target = self.out[0].at[rows, pl.ds(at * TILE + first, width)]
+                plgpu.copy_smem_to_gmem(staging.at[self.warpgroup], target)
+
+
+def _for_each_output(values: Ref, expert: jax.Array, panel: jax.Array) -> jax.Array:
+    """A panel of `values` [E, 1 or N], as a scalar or in each of a warpgroup's rows."""
+    if values.shape[1] == 1:
+        return values[expert, 0]
+    values = values.at[expert, pl.ds(panel * TILE, TILE)]
+    values = plgpu.load(values, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+    return lax.broadcast_in_dim(values, (HALF, TILE), (1,))
+
+
+def _scale_of(total: jax.Array, scaling: str | None) -> jax.Array:
+    """The scale at which each row of `total` fits in E4M3."""
+    amax = jnp.maximum(jnp.abs(total).max(1), AMAX_FLOOR)
+    if scaling != "power":
+        return amax * (1 / FP8_MAX)
+    # Rounded up in the bits: 448 is 1.75 * 2 ** 8.
+    bits = lax.bitcast_convert_type(amax, jnp.int32) + (0x1FFFFF - (8 << 23))
+    return lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)

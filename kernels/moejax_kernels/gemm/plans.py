@@ -1,14 +1,20 @@
 """Which kernel runs a product, and with what tiles: what is possible, and what is usual."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from moejax_kernels import backends
 from moejax_kernels.gemm import Numerics, numerics_of
 from moejax_kernels.quantized import GROUP, Weight
 
 BACKEND_OF = {"vector": "triton", "tile": "triton", "mosaic": "mosaic", "xla": "xla"}
-_VECTOR_TOKENS = 2  # The vector kernel reads a weight again for each token.
+_SHARED_BYTES = {
+    90: 220_000,
+    100: 220_000,
+}  # For a program's loads; on other GPUs, `_LEAST_SHARED`.
+_LEAST_SHARED = 96_000
 
 
 class Case(NamedTuple):
@@ -31,6 +37,11 @@ class Case(NamedTuple):
     @property
     def is_linear(self) -> bool:
         return len(self.shape) == 2
+
+    @property
+    def rows(self) -> float:
+        """The rows that a matrix multiplies, on average."""
+        return self.tokens if self.is_linear else self.tokens * self.top_k / self.shape[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,28 +70,25 @@ class Plan:
 
 def kernels(case: Case) -> tuple[str, ...]:
     """The Triton kernels that can take `case`."""
-    vector = case.tokens <= 8 and case.numerics.scaling not in ("row", "fixed")
-    return ("vector", "tile") if vector else ("tile",)
+    return ("vector", "tile") if case.tokens <= 8 else ("tile",)
 
 
 def row_choices(kernel: str) -> tuple[int, ...]:
-    return (16, 32, 64, 128) if kernel == "tile" else (1,)
+    return (8, 16, 32, 64, 128) if kernel == "tile" else (1,)
 
 
-def config_choices(case: Case, kernel: str, product: int) -> dict[str, tuple[int, ...]]:
+def config_choices(case: Case, kernel: str) -> dict[str, tuple[int, ...]]:
     """The values of each `Config` field that give a right result; some may not fit the GPU."""
     if kernel == "vector":
         sizes = {"columns": (1, 2, 4, 8, 16, 32), "depth": (256, 512, 1024, 2048, 4096, 8192)}
-        return sizes | {"warps": (1, 2, 4, 8), "stages": (1,), "splits": (1,)}
-    numerics, gated = case.numerics, product == 0 and not case.is_linear
-    shares_a_scale = gated and numerics.chained and numerics.scaling is not None
-    scaled_by_step = numerics.scaled_rows or numerics.span == GROUP
+        return sizes | {"warps": (1, 2, 4, 8), "stages": (1, 2, 3, 4), "splits": (1,)}
+    by_step = case.numerics.scaled_by_step
     return {
-        "columns": (GROUP,) if shares_a_scale else (64, 128),
-        "depth": (GROUP,) if scaled_by_step else (64, 128, 256),
-        "warps": (4, 8),
+        "columns": (32, 64, 128) if case.numerics.span == GROUP else (32, 64, 128, 256),
+        "depth": (GROUP, 2 * GROUP, 4 * GROUP) if by_step else (64, 128, 256, 512),
+        "warps": (2, 4, 8, 16),
         "stages": (2, 3, 4, 5, 6, 8),
-        "splits": (1, 2, 3, 4, 6, 8) if case.is_linear else (1,),
+        "splits": (1, 2, 3, 4, 5, 6, 8) if case.is_linear else (1,),
     }
 
 
@@ -88,24 +96,63 @@ def usual(case: Case, backend: str) -> Plan:
     """`backend`'s plan where no table has one."""
     if backend != "triton":
         return Plan(backend)
-    vector = case.tokens <= _VECTOR_TOKENS and "vector" in kernels(case)
+    # The vector kernel reads a matrix again for each row, which only L2 makes up for.
+    rereads = case.tokens * math.prod(case.shape) > 2**24 if case.is_linear else case.rows > 1 / 4
+    vector = "vector" in kernels(case) and case.top_k <= 16 and (case.tokens == 1 or not rereads)
     return usual_vector(case) if vector else usual_tile(case)
 
 
 def usual_vector(case: Case) -> Plan:
-    outputs = case.tokens * case.shape[0 if case.is_linear else 2]
-    last = Config(4 if outputs <= 2048 else 8, 2048, 4)
-    return Plan("vector", 1, (last,) if case.is_linear else (Config(4, 2048, 4), last))
+    first = Config(8, 1024, 4, 3)
+    if case.is_linear:
+        return Plan("vector", 1, (first,))
+    direct = case.numerics.bits == 8 and not case.numerics.widened
+    return Plan("vector", 1, (first, Config(8, 2048, 4, 3) if direct else first))
 
 
 def usual_tile(case: Case, rows: int | None = None) -> Plan:
-    """By default, the smallest tile that holds the rows, up to 64, above which sums spill."""
+    """By default, the smallest tile that holds the rows."""
+    numerics = case.numerics
     # Half as much again as the mean, so that few experts need a second tile and a second read.
-    expected = case.tokens * (1 if case.is_linear else 1.5 * case.top_k / case.shape[0])
-    rows = rows or (16 if expected <= 16 else 32 if expected <= 32 else 64)
-    depth = 64 if case.numerics.bits == 16 else GROUP
-    last = Config(128, depth, 4, 3) if rows > 16 else Config(64, depth, 4, 4)
-    gated = Config(128, depth, 8 if rows > 16 else 4, 3)
-    if case.numerics.planes:  # Widened weights take registers, and their inputs twice the memory.
-        gated, last = Config(64, depth, 4, 3), Config(64, depth, 4, 3 if rows > 16 else 4)
-    return Plan("tile", rows, (last,) if case.is_linear else (gated, last))
+    expected = math.ceil(case.rows * (1 if case.is_linear else 1.5))
+    # Above 64 rows, a sum that is scaled at each step spills.
+    least, most = 8 if numerics.widened else 16, 64 if numerics.scaled_by_step else 128
+    rows = rows or min(max(1 << (expected - 1).bit_length(), least), most)
+    wide = 128 if numerics.span == GROUP else 256
+    if rows > 32:
+        gated, last = Config(128, 128, 8, 3), Config(128, 128, 4, 3)
+        last = Config(wide, 128, 8, 3) if rows > 64 else last
+    elif numerics.widened:
+        gated, last = Config(64, 256, 4, 3), Config(128 if numerics.bits == 4 else 64, 256, 4, 3)
+    else:  # Memory is fastest when it is asked for 256 bytes of a row at a time.
+        depth = 2048 // numerics.bits
+        gated, last = Config(128, depth, 4 if rows <= 16 else 8, 3), Config(64, depth, 4, 3)
+    if case.is_linear:
+        return Plan("tile", rows, (_fitted(_spread(last, case, rows), numerics, rows, 1),))
+    return Plan("tile", rows, (_fitted(gated, numerics, rows, 2), _fitted(last, numerics, rows, 1)))
+
+
+def _spread(config: Config, case: Case, rows: int) -> Config:
+    """Gives a linear product enough programs, and enough loads in flight, to keep memory busy."""
+    (n, k), cores = case.shape, backends.required_gpu().cores
+    if not case.numerics.widened and case.tokens <= 64:
+        config = Config(64, 2048 // case.numerics.bits, 4, 5)
+    programs = math.ceil(case.tokens / rows) * math.ceil(n / config.columns)
+    room = cores * (3 if case.numerics.widened and rows <= 32 else 1) / programs
+    allowed = config_choices(case, "tile")["splits"]
+    splits = max(s for s in allowed if s == 1 or s <= min(room, k / (4 * config.depth)))
+    return dataclasses.replace(config, splits=splits)
+
+
+def _fitted(config: Config, numerics: Numerics, rows: int, matrices: int) -> Config:
+    """Takes shorter steps, and then fewer at a time, until the loads fit in shared memory."""
+    limit = _SHARED_BYTES.get(backends.required_gpu().capability, _LEAST_SHARED)
+    inputs = rows * (2 if numerics.widened else numerics.bits // 8)
+    inputs *= matrices if numerics.scaling == "fixed" else 1
+    step = matrices * config.columns * numerics.bits // 8 + inputs
+    while config.stages > 2 and config.stages * config.depth * step > limit:
+        if config.depth > (GROUP if numerics.scaled_by_step else 64):
+            config = dataclasses.replace(config, depth=config.depth // 2)
+        else:
+            config = dataclasses.replace(config, stages=config.stages - 1)
+    return config

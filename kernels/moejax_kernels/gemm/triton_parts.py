@@ -6,22 +6,118 @@ import triton
 import triton.language as tl
 
 from moejax_kernels import minifloats, quantized, rounding
+from moejax_kernels.gemm.triton_packed import RESTORE, widen
 from moejax_kernels.swiglu import Swiglu
 
+Pointers = tl.tuple  # To the arrays of a `Matrix` or of `Rows`, in their order.
+
 GROUP = tl.constexpr(quantized.GROUP)
+AWAIT_PRODUCTS = tl.constexpr("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;")
 _AMAX_FLOOR = tl.constexpr(rounding.AMAX_FLOOR)
 _INVERSE_MAX = tl.constexpr(1 / minifloats.FP8_MAX)
 
 
 @triton.jit
-def to_fp8(x: tl.tensor, AXIS: tl.constexpr, SCALING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Quantizes float32 `x` by its maxima on AXIS -> E4M3 values, and scales without that axis."""
-    amax = tl.maximum(tl.max(tl.abs(x), AXIS), _AMAX_FLOOR)
+def _load_step(
+    ptr: tl.tensor, output: tl.tensor, step: tl.tensor, live: tl.tensor, K: tl.constexpr,
+    DEPTH: tl.constexpr, INPUTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One step of an array that has an element for every INPUTS inputs."""
+    at = step * (DEPTH // INPUTS) + tl.arange(0, DEPTH // INPUTS)[None, :]
+    if K % DEPTH:
+        live &= at < K // INPUTS
+    return tl.load(ptr + output * (K // INPUTS) + at, live, 0.0)
+
+
+@triton.jit
+def _load_scales(
+    ptr: tl.tensor, output: tl.tensor, step: tl.tensor, live: tl.tensor, ROW: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A step's STEP one-byte scales, from rows of ROW -> [n, STEP].
+
+    They are read as whole words, since less cannot be loaded ahead.
+    """
+    at = step * STEP + 4 * tl.arange(0, (STEP + 3) // 4)[None, :]
+    byte = output * ROW + at
+    word_ptr = ptr.to(tl.pointer_type(tl.uint32)) + (byte >> 2)
+    words = tl.load(word_ptr, live & (at < ROW) if ROW % STEP else live, 0)
+    if ROW % 4 or STEP % 4:  # Then the bytes may lie across two words, and end inside one.
+        skip, left = byte.to(tl.uint32) & 3, ROW - at
+        above = tl.load(word_ptr + 1, live & (skip > 0) & (left + skip.to(tl.int32) > 4), 0)
+        words = ((above.to(tl.uint64) << 32 | words) >> 8 * skip).to(tl.uint32)
+        words &= tl.where(left < 4, (1 << 8 * (left & 3)) - 1, -1).to(tl.uint32)
+    if STEP == 2:
+        scales = tl.join(words, words >> 8)
+    else:
+        scales = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
+    scales = scales.reshape(output.shape[0], STEP).to(tl.uint8)
+    return scales.to(ptr.dtype.element_ty, bitcast=True)
+
+
+@triton.jit
+def load_weights(
+    w: Pointers, output: tl.tensor, step: tl.tensor, live: tl.tensor, K: tl.constexpr,
+    DEPTH: tl.constexpr, SPAN: tl.constexpr, PLANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Step `step` of the rows `output` [n, 1] -> [n, DEPTH], widened if it is packed."""
+    if PLANES:
+        words = w[0].to(tl.pointer_type(tl.uint32))
+        words = _load_step(words, output, step, live, K, DEPTH, 2 * PLANES)
+        scales = _load_scales(w[1], output, step, live, K // SPAN, DEPTH // SPAN)
+        values = widen(words, scales, PLANES)
+    else:
+        values = _load_step(w[0], output, step, live, K, DEPTH, 1)
+    return values
+
+
+@triton.jit
+def dot(w: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`w @ x + total`, in `x`'s type."""
+    if w.dtype != x.dtype:  # By way of float32, E4M3 avoids a slow conversion.
+        w = w.to(tl.float32).to(x.dtype)
+    return tl.dot(w, x, total)
+
+
+@triton.jit
+def await_products() -> None:
+    """Ends a loop's step on Hopper, if its products read an operand from registers.
+
+    Triton 3.6 lets the next step write those registers while the tensor cores still read them.
+    """
+    tl.inline_asm_elementwise(AWAIT_PRODUCTS, "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def finish_sum(
+    total: tl.tensor, w: Pointers, outer_at: tl.tensor, output: tl.tensor, PLANES: tl.constexpr
+) -> tl.tensor:
+    """Applies the scales that multiply a whole sum, and the bias."""
+    if PLANES:
+        total *= RESTORE
+    if w[2] is not None:
+        total *= tl.load(w[2] + outer_at)
+    if w[3] is not None:
+        total += tl.load(w[3] + output)
+    return total
+
+
+@triton.jit
+def scale_for(amax: tl.tensor, SCALING: tl.constexpr) -> tl.tensor:
+    """The scale at which values up to `amax` fit in E4M3."""
+    amax = tl.maximum(amax, _AMAX_FLOOR)
     if SCALING == "power":  # Rounded up in the bits: 448 is 1.75 * 2 ** 8.
         exponent = ((amax.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
         scale = (exponent << 23).to(tl.float32, bitcast=True)
     else:
         scale = amax * _INVERSE_MAX
+    return scale
+
+
+@triton.jit
+def to_fp8(x: tl.tensor, AXIS: tl.constexpr, SCALING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Quantizes float32 `x` by its maxima on AXIS -> E4M3 values, and scales without that axis."""
+    scale = scale_for(tl.max(tl.abs(x), AXIS), SCALING)
     return (x / tl.expand_dims(scale, AXIS)).to(tl.float8e4nv), scale  # The cast saturates.
 
 

@@ -10,64 +10,101 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from moejax_kernels import quantized, triton_launch
+from moejax_kernels import backends, quantized, triton_launch
 from moejax_kernels.gemm import Matrix, Numerics, Rows, Tiles
 from moejax_kernels.gemm.plans import Config
-from moejax_kernels.gemm.triton_packed import RESTORE, load_tile
-from moejax_kernels.gemm.triton_parts import GROUP, activate, swiglu_constants, to_fp8
+from moejax_kernels.gemm.triton_parts import (
+    GROUP,
+    Pointers,
+    activate,
+    await_products,
+    dot,
+    finish_sum,
+    load_weights,
+    swiglu_constants,
+    to_fp8,
+)
 from moejax_kernels.minifloats import FP8
 from moejax_kernels.swiglu import Swiglu
 
 
 @triton.jit
 def _load_rows(
-    x_ptr: tl.tensor, scale_ptr: tl.tensor, row: tl.tensor, real: tl.tensor, step: tl.tensor,
-    inside: tl.tensor, R: tl.constexpr,
+    x: Pointers, row: tl.tensor, real: tl.tensor, step: tl.tensor, R: tl.constexpr,
+    K: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """One step of the inputs [DEPTH, ROWS], and their scales [1, ROWS] or 1."""
-    x = tl.load(x_ptr + step * x_ptr.shape[0], real & inside[:, None], 0.0)
+    at = step * DEPTH + tl.arange(0, DEPTH)[:, None]
+    values = tl.load(x[0] + row * K + at, real & (at < K) if K % DEPTH else real, 0.0)
     scale = 1.0
-    if scale_ptr is not None:
-        scale = tl.load(scale_ptr + step * R + row, real, 0.0)
-    return x, scale
+    if x[1] is not None:
+        scale = tl.load(x[1] + step * R + row, real, 0.0)
+    return values, scale
 
 
 @triton.jit
 def _accumulate(
-    total: tl.tensor, w_ptr: tl.tensor, scale_ptr: tl.tensor, output: tl.tensor,
-    values_ptr: tl.tensor, block: tl.tensor, step: tl.tensor, inside: tl.tensor, x: tl.tensor,
-    x_scale: tl.tensor, K: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
-    PLANES: tl.constexpr, SCALED: tl.constexpr,
+    total: tl.tensor, w: Pointers, output: tl.tensor, block: tl.tensor, step: tl.tensor,
+    x: tl.tensor, x_scale: tl.tensor, K: tl.constexpr, SPAN: tl.constexpr, PLANES: tl.constexpr,
+    SCALED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Adds one step's product to `total` [COLUMNS, ROWS].
-
-    A packed weight is read by its rows `output`; others at `values_ptr`, with the scale `block`.
-    """
-    if PLANES:
-        w = load_tile(w_ptr, scale_ptr, output, step, K, DEPTH, SPAN, PLANES)
-    else:
-        w = tl.load(values_ptr, inside, 0.0).to(x.dtype)
+    """Adds one step of the weight's rows `output`, times `x`, to `total` [COLUMNS, ROWS]."""
+    values = load_weights(w, output, step, True, K, x.shape[0], SPAN, PLANES)
     if SPAN == GROUP:
-        total += tl.dot(w, x) * (x_scale * tl.load(scale_ptr + block))
+        total += dot(values, x, None) * (x_scale * tl.load(w[1] + block + step))
     elif SCALED:  # A step at a time, which also makes up for the short mantissa of an FP8 sum.
-        total += tl.dot(w, x) * x_scale
+        total += dot(values, x, None) * x_scale
     else:
-        total = tl.dot(w, x, total)
+        total = dot(values, x, total)
     return total
 
 
 @triton.jit
-def _finish(
-    total: tl.tensor, outer_ptr: tl.tensor, outer_at: tl.tensor, bias_ptr: tl.tensor,
-    output: tl.tensor, PLANES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    if PLANES:
-        total *= RESTORE
-    if outer_ptr is not None:
-        total *= tl.load(outer_ptr + outer_at)
-    if bias_ptr is not None:
-        total += tl.load(bias_ptr + output)
-    return total
+def _multiply(
+    x: Pointers, w: Pointers, up_x: Pointers, up: Pointers, out: Pointers, expert: tl.tensor,
+    first_row: tl.tensor, count: tl.tensor, panel: tl.tensor, ROWS: tl.constexpr, R: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
+    PLANES: tl.constexpr, PER_OUTPUT: tl.constexpr, REQUANTIZE: tl.constexpr, ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr, OFFSET: tl.constexpr, AWAIT: tl.constexpr,
+) -> None:  # fmt: skip
+    row = first_row + tl.arange(0, ROWS)[None, :]
+    real = tl.arange(0, ROWS)[None, :] < count
+    column = panel * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    output = expert * N + tl.minimum(column, N - 1)  # A copy of the last changes no maximum.
+    block = (expert * tl.cdiv(N, GROUP) + panel * COLUMNS // GROUP) * tl.cdiv(K, GROUP)
+    steps: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    scaled: tl.constexpr = x[1] is not None
+    first, last, out_ptr = 0, steps, out[0]
+    if SPLITS > 1:
+        split = tl.program_id(1)
+        first, last = split * steps // SPLITS, (split + 1) * steps // SPLITS
+        out_ptr += split.to(tl.int64) * R * N
+
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    total_up = tl.zeros((COLUMNS, ROWS), tl.float32)
+    # Naming the stages here has the scales loaded ahead too, and not only the operands.
+    for step in tl.range(first, last, num_stages=STAGES, loop_unroll_factor=UNROLL):
+        rows, scale = _load_rows(x, row, real, step, R, K, DEPTH)
+        total = _accumulate(total, w, output, block, step, rows, scale, K, SPAN, PLANES, scaled)
+        if up_x[0] is not None:
+            rows, scale = _load_rows(up_x, row, real, step, R, K, DEPTH)
+        if up[0] is not None:
+            total_up = _accumulate(
+                total_up, up, output, block, step, rows, scale, K, SPAN, PLANES, scaled
+            )
+        if AWAIT:
+            await_products()
+
+    outer_at = output if PER_OUTPUT else expert
+    total = finish_sum(total, w, outer_at, output, PLANES)
+    if up[0] is not None:
+        total_up = finish_sum(total_up, up, outer_at, output, PLANES)
+        total = activate(total, total_up, ALPHA, LIMIT, OFFSET)
+    if REQUANTIZE is not None:
+        total, out_scale = to_fp8(total, 0, REQUANTIZE)
+        tl.store(out[1] + panel * R + row, out_scale[None, :], real)
+    tl.store(out_ptr + row * N + column, total, real & (column < N))
 
 
 @triton.jit
@@ -92,8 +129,11 @@ def tile_gemm(
     N: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
+    HEIGHTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
+    STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
     SPAN: tl.constexpr,
     PLANES: tl.constexpr,
@@ -102,64 +142,32 @@ def tile_gemm(
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     OFFSET: tl.constexpr,
+    AWAIT: tl.constexpr,
 ) -> None:
     """A program computes COLUMNS outputs for one tile of ROWS rows, DEPTH inputs a step.
 
-    With SPLITS, it takes that share of the steps, and writes a partial sum.
+    It multiplies the fewest of ROWS, ROWS / 2 and so on, for HEIGHTS sizes, that hold its real
+    rows. With SPLITS, it takes that share of the steps, and writes a partial sum.
     """
+    x, up_x, out = (x_ptr, x_scale_ptr), (up_x_ptr, up_x_scale_ptr), (out_ptr, out_scale_ptr)
+    w = (w_ptr, w_scale_ptr, w_outer_ptr, w_bias_ptr)
+    up = (up_ptr, up_scale_ptr, up_outer_ptr, up_bias_ptr)
     tile = tl.program_id(0) // tl.cdiv(N, COLUMNS)
     panel = tl.program_id(0) % tl.cdiv(N, COLUMNS)
     if expert_ptr is None:
         expert = tl.zeros((), tl.int64)
-        count = R - tile * ROWS
+        count = tl.minimum(R - tile * ROWS, ROWS)
     else:
         expert = tl.load(expert_ptr + tile).to(tl.int64)
         count = tl.load(rows_ptr + tile)
-    if count == 0:
-        return
-
-    row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :]
-    real = tl.arange(0, ROWS)[None, :] < count
-    column = panel * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    x_at = row * K + tl.arange(0, DEPTH)[:, None]
-    x_ptr += x_at
-    output = expert * N + tl.minimum(column, N - 1)  # A copy of the last changes no maximum.
-    w_at = output * K + tl.arange(0, DEPTH)[None, :]
-    block = (expert * tl.cdiv(N, GROUP) + panel * COLUMNS // GROUP) * tl.cdiv(K, GROUP)
-    steps: tl.constexpr = (K + DEPTH - 1) // DEPTH
-    first, last = 0, steps
-    if SPLITS > 1:
-        split = tl.program_id(1)
-        first, last = split * steps // SPLITS, (split + 1) * steps // SPLITS
-        out_ptr += split.to(tl.int64) * R * N
-
-    total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    up = tl.zeros((COLUMNS, ROWS), tl.float32)
-    for step in range(first, last):
-        inside = tl.arange(0, DEPTH) < (K - step * DEPTH if K % DEPTH else DEPTH)
-        x, x_scale = _load_rows(x_ptr, x_scale_ptr, row, real, step, inside, R)
-        at, mask = w_at + step * DEPTH, inside[None, :]
-        total = _accumulate(
-            total, w_ptr, w_scale_ptr, output, w_ptr + at, block + step, step, mask, x, x_scale,
-            K, DEPTH, SPAN, PLANES, x_scale_ptr is not None,
-        )  # fmt: skip
-        if up_x_ptr is not None:
-            x, x_scale = _load_rows(up_x_ptr + x_at, up_x_scale_ptr, row, real, step, inside, R)
-        if up_ptr is not None:
-            up = _accumulate(
-                up, up_ptr, up_scale_ptr, output, up_ptr + at, block + step, step, mask, x, x_scale,
-                K, DEPTH, SPAN, PLANES, x_scale_ptr is not None,
+    for halvings in tl.static_range(HEIGHTS):
+        fewer = ROWS >> (halvings + 1) if halvings + 1 < HEIGHTS else 0
+        if (count > fewer) & (count <= ROWS >> halvings):
+            _multiply(
+                x, w, up_x, up, out, expert, tile.to(tl.int64) * ROWS, count,
+                panel, ROWS >> halvings, R, N, K, COLUMNS, DEPTH, UNROLL, STAGES, SPLITS, SPAN,
+                PLANES, PER_OUTPUT, REQUANTIZE, ALPHA, LIMIT, OFFSET, AWAIT,
             )  # fmt: skip
-
-    outer_at = output if PER_OUTPUT else expert
-    total = _finish(total, w_outer_ptr, outer_at, w_bias_ptr, output, PLANES)
-    if up_ptr is not None:
-        up = _finish(up, up_outer_ptr, outer_at, up_bias_ptr, output, PLANES)
-        total = activate(total, up, ALPHA, LIMIT, OFFSET)
-    if REQUANTIZE is not None:
-        total, scale = to_fp8(total, 0, REQUANTIZE)
-        tl.store(out_scale_ptr + panel * R + row, scale[None, :], real)
-    tl.store(out_ptr + row * N + column, total, real & (column < N))
 
 
 def grouped_gemm(
@@ -178,11 +186,13 @@ def grouped_gemm(
 
     Without `tiles`, every row is real and there is one expert. The result is bfloat16, unless it
     is SwiGLU of this product and that of `up` (by `up_x`, if its inputs are rounded otherwise) and
-    is due to be rounded to FP8. Then it is E4M3 if `numerics.chained`, and float32 if not.
+    is due to be rounded to FP8. Then it is E4M3 if `numerics.chained` and a program has all the
+    outputs that share a scale, and float32 if not.
     """
     (rows, k), n = x.values.shape, weight.values.shape[-2]
     rounded = up is not None and numerics.scaling is not None
-    requantize = rounded and numerics.chained
+    requantize = rounded and numerics.chained and config.columns == quantized.GROUP
+    depth = quantized.GROUP if numerics.scaled_by_step else config.depth
     dtype = FP8 if requantize else jnp.float32 if rounded or config.splits > 1 else jnp.bfloat16
     values, scales = triton_launch.call(
         tile_gemm,
@@ -202,14 +212,18 @@ def grouped_gemm(
         N=n,
         K=k,
         ROWS=tile,
+        HEIGHTS=3 if tile == 128 and tiles else 1,
         COLUMNS=config.columns,
-        DEPTH=config.depth,
+        DEPTH=depth,
+        UNROLL=config.depth // depth,
+        STAGES=config.stages,
         SPLITS=config.splits,
         SPAN=numerics.span,
         PLANES=numerics.planes,
         PER_OUTPUT=numerics.format == "fp8-channel",
         REQUANTIZE=numerics.scaling if requantize else None,
         **swiglu_constants(swiglu),
+        AWAIT=numerics.widened and backends.required_gpu().capability == 90,
         num_warps=config.warps,
         num_stages=config.stages,
     )

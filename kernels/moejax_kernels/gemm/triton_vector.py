@@ -1,9 +1,14 @@
 """Matrix-vector products in Triton, for one token or a few.
 
-A tensor-core tile is 64 outputs wide, which leaves most multiprocessors idle when only a few small
-matrices are read. Here a program takes a handful of outputs and multiplies on the ordinary cores.
-It quantizes its own input and sums over experts, so an expert layer is two launches and no sort.
+A tensor-core tile of 64 outputs leaves most multiprocessors idle when only a few small matrices
+are read. So a program takes a handful of outputs, and makes a tile's row of each of their groups
+of 128 weights. The input's groups are the columns of the other operand. Only the products of a
+group with its own column are wanted; the rest cost nothing while memory is the limit.
+
+A program rounds its own input and sums over experts, so an expert layer is two launches, no sort.
 """
+
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,70 +18,81 @@ import triton.language as tl
 from moejax_kernels import quantized, triton_launch
 from moejax_kernels.gemm import Matrix, Numerics
 from moejax_kernels.gemm.plans import Config
-from moejax_kernels.gemm.triton_packed import fp4_to_float
+from moejax_kernels.gemm.triton_packed import by_plane
 from moejax_kernels.gemm.triton_parts import (
     GROUP,
+    Pointers,
     activate,
+    dot,
+    finish_sum,
+    load_weights,
+    scale_for,
     swiglu_constants,
     through_mxfp8,
     to_fp8,
 )
 from moejax_kernels.swiglu import Swiglu
 
+_MOST_LINES = 256  # Of a tile, whatever depth a table asks for. More would not fit.
+
 
 @triton.jit
-def _load(
-    w_ptr: tl.tensor, at: tl.tensor, live: tl.tensor, start: tl.tensor, left: tl.tensor,
-    BITS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The weights [COLUMNS, GROUPS, 8, 16] at `at`, or if they are packed, `left` from `start`."""
-    if BITS == 4:
-        word = (tl.arange(0, 8)[:, None] * 2 + tl.arange(0, 2)[None, :])[None, None]
-        w_ptr = w_ptr.to(tl.pointer_type(tl.uint32)) + (start // 8)[:, :, None, None] + word
-        words = tl.load(w_ptr, word < (left // 8)[None, :, None, None], 0)
-        w = fp4_to_float(words.reshape(words.numel // 2, 2)).reshape(at.shape)
+def _experts(
+    expert_ptr: tl.tensor, choice: tl.tensor, E: tl.constexpr, FAN_IN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The expert of each `choice` of this program's row, or 0, and whether there is one."""
+    if expert_ptr is None:
+        expert = tl.zeros_like(choice)
+    elif FAN_IN == 1:
+        expert = tl.load(expert_ptr + tl.program_id(1)).broadcast_to(choice.shape)
     else:
-        w = tl.load(w_ptr + at, live, 0.0)
-    return w
+        expert = tl.load(expert_ptr + tl.program_id(1) * FAN_IN + choice, choice < FAN_IN, -1)
+    live = (expert >= 0) & (expert < E)
+    return tl.where(live, expert, 0).to(tl.int64), live
 
 
 @triton.jit
-def _product(
-    w: tl.tensor, scale_ptr: tl.tensor, block: tl.tensor, start: tl.tensor, left: tl.tensor,
-    outer_ptr: tl.tensor, outer_at: tl.tensor, live: tl.tensor, x: tl.tensor, factor: tl.tensor,
-    SPAN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """w [COLUMNS, GROUPS, 8, 16] by x [GROUPS, 8, 16], summed over the 16 that a thread holds."""
+def _load_inputs(x_ptr: tl.tensor, group: tl.tensor, live: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Group `group` [G] of the rows at `x_ptr` [G] -> [G, 128]."""
+    at = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    return tl.load(x_ptr[:, None] + at, live[:, None] & (at < K), 0.0)
+
+
+@triton.jit
+def _round(
+    x: tl.tensor, scale: tl.tensor, SCALING: tl.constexpr, PLANES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """x [G, 128] -> the operand [128, G] and its scales [G], which are given if a row has one."""
+    if SCALING == "mx":
+        x = through_mxfp8(x.to(tl.float32))
+    elif SCALING == "row" or SCALING == "fixed":
+        x = (x.to(tl.float32) / scale[:, None]).to(tl.float8e4nv)
+    elif SCALING is not None:
+        x, scale = to_fp8(x.to(tl.float32), 1, SCALING)
+    if PLANES:
+        x = by_plane(x.to(tl.bfloat16), PLANES)
+    return x.T, scale
+
+
+@triton.jit
+def _load_groups(
+    w: Pointers, output: tl.tensor, w_group: tl.tensor, w_live: tl.tensor, block: tl.tensor,
+    live: tl.tensor, K: tl.constexpr, SPAN: tl.constexpr, PLANES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The groups `w_group` [M, 1] of the rows `output` -> [M, 128], and block scales [G] or 1."""
+    values, scale = load_weights(w, output, w_group, w_live, K, GROUP, SPAN, PLANES), 1.0
     if SPAN == GROUP:
-        factor *= tl.load(scale_ptr + block, live, 0.0)
-    sums = tl.sum(w.to(tl.float32) * x[None, :, :, :], 3) * factor[None, :, None]
-    if SPAN == 16 or SPAN == 32:
-        first = tl.arange(0, 8)[None, None, :] * 16
-        scale_ptr += (start // SPAN)[:, :, None] + first // SPAN
-        scale = tl.load(scale_ptr, first < left[None, :, None], 0.0)
-        if scale.dtype == tl.uint8:
-            scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        sums *= scale.to(tl.float32)
-    if outer_ptr is not None:
-        sums *= tl.load(outer_ptr + outer_at, live[None, :], 0.0)[:, :, None]
-    return sums
+        scale = tl.load(w[1] + block, live, 0.0)
+    return values, scale
 
 
 @triton.jit
-def _add_bias(
-    out: tl.tensor, bias_ptr: tl.tensor, expert_ptr: tl.tensor, mix_ptr: tl.tensor, row: tl.tensor,
-    output: tl.tensor, E: tl.constexpr, N: tl.constexpr, FAN_IN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Adds the bias of each of the row's experts, weighted as its product is."""
-    if bias_ptr is not None:
-        for choice in tl.static_range(FAN_IN):
-            expert = tl.load(expert_ptr + row * FAN_IN + choice)
-            live = (expert >= 0) & (expert < E)
-            bias = tl.load(bias_ptr + expert * N + output, live, 0.0)
-            if mix_ptr is not None:
-                bias *= tl.load(mix_ptr + row * FAN_IN + choice, live, 0.0)
-            out += bias
-    return out
+def _sum_groups(total: tl.tensor, CHOICES: tl.constexpr) -> tl.tensor:
+    """[COLUMNS * G, G] -> the sum of the wanted products for each choice, [COLUMNS, CHOICES]."""
+    slots: tl.constexpr = total.shape[1]
+    own = tl.arange(0, total.shape[0])[:, None] % slots == tl.arange(0, slots)[None, :]
+    sums = tl.sum(tl.where(own, total, 0.0), 1)
+    return tl.sum(sums.reshape(total.shape[0] // slots, CHOICES, slots // CHOICES), 2)
 
 
 @triton.jit
@@ -90,6 +106,8 @@ def vector_gemm(
     up_scale_ptr: tl.tensor,
     up_outer_ptr: tl.tensor,
     up_bias_ptr: tl.tensor,
+    fixed_ptr: tl.tensor,
+    up_fixed_ptr: tl.tensor,
     expert_ptr: tl.tensor,
     mix_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -99,79 +117,73 @@ def vector_gemm(
     FAN_OUT: tl.constexpr,
     FAN_IN: tl.constexpr,
     SCALING: tl.constexpr,
-    BITS: tl.constexpr,
     SPAN: tl.constexpr,
+    PLANES: tl.constexpr,
     PER_OUTPUT: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CHOICES: tl.constexpr,
     GROUPS: tl.constexpr,
+    STAGES: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     OFFSET: tl.constexpr,
 ) -> None:
     """A program computes COLUMNS outputs of one row, which is the sum of FAN_IN products.
 
-    Product p multiplies input p // FAN_OUT. The loop runs over the 128-channel groups of all
-    FAN_IN products as if they were one long row.
+    Product p multiplies input p // FAN_OUT. A step takes GROUPS groups of each of CHOICES products,
+    which is FAN_IN rounded up to a power of two.
     """
-    row = tl.program_id(1)
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    lane = tl.arange(0, 8)[:, None] * 16 + tl.arange(0, 16)[None, :]
-    output = tl.minimum(column, N - 1).to(tl.int64)
-    column_at = output[:, None, None, None] * K + lane[None, None]
+    w = (w_ptr, w_scale_ptr, w_outer_ptr, w_bias_ptr)
+    up = (up_ptr, up_scale_ptr, up_outer_ptr, up_bias_ptr)
+    row, first_column = tl.program_id(1), tl.program_id(0) * COLUMNS
     groups: tl.constexpr = (K + GROUP - 1) // GROUP
+    slot, line = tl.arange(0, CHOICES * GROUPS), tl.arange(0, COLUMNS * CHOICES * GROUPS)[:, None]
+    expert, live = _experts(expert_ptr, slot // GROUPS, E, FAN_IN)
+    w_expert, w_live = _experts(expert_ptr, line // GROUPS % CHOICES, E, FAN_IN)
+    output = w_expert * N + tl.minimum(first_column + line // (CHOICES * GROUPS), N - 1)
+    block = (expert * tl.cdiv(N, GROUP) + first_column // GROUP) * groups
+    x_ptr += (row * FAN_IN + slot // GROUPS) // FAN_OUT * K
+    real = slot // GROUPS < FAN_IN  # Not `live`, so that the inputs need not wait for the experts.
 
-    total = tl.zeros((COLUMNS, GROUPS, 8), tl.float32)
-    up = tl.zeros((COLUMNS, GROUPS, 8), tl.float32)
-    for first in range(0, FAN_IN * groups, GROUPS):
-        index = first + tl.arange(0, GROUPS)
-        product, group = row * FAN_IN + index // groups, index % groups
-        live = index < FAN_IN * groups
-        expert = tl.zeros((GROUPS,), tl.int64)
-        if expert_ptr is not None:
-            expert = tl.load(expert_ptr + product, live, -1).to(tl.int64)
-            live = (expert >= 0) & (expert < E)
-        at = (expert * N * K + group * GROUP)[None, :, None, None] + column_at
-        w_live, x_live = live[None, :, None, None], live[:, None]
-        if groups * GROUP > K:
-            w_live &= (group * GROUP)[None, :, None, None] + lane[None, None] < K
-            x_live &= (group * GROUP)[:, None] + tl.arange(0, GROUP)[None, :] < K
-        matrix_row = (expert * N)[None, :] + output[:, None]
-        start = matrix_row * K + (group * GROUP)[None, :]
-        left = tl.where(live, K - group * GROUP, 0)
-        w = _load(w_ptr, at, w_live, start, left, BITS)
+    row_scale = tl.full(slot.shape, 1.0, tl.float32)
+    if SCALING == "fixed":
+        row_scale = tl.load(fixed_ptr + expert)
+    elif SCALING == "row":
+        amax = tl.zeros(slot.shape, tl.float32)
+        for first in range(0, groups, GROUPS):
+            inputs = _load_inputs(x_ptr, first + slot % GROUPS, real, K).to(tl.float32)
+            amax = tl.maximum(amax, tl.max(tl.abs(inputs), 1))
+        amax = tl.max(amax.reshape(CHOICES, GROUPS), 1, keep_dims=True)
+        row_scale = scale_for(amax.broadcast_to(CHOICES, GROUPS).reshape(slot.shape), SCALING)
+
+    total = tl.zeros((COLUMNS * CHOICES * GROUPS, CHOICES * GROUPS), tl.float32)
+    total_up = tl.zeros_like(total)
+    for first in tl.range(0, groups, GROUPS, num_stages=STAGES):
+        group, w_group = first + slot % GROUPS, first + line % GROUPS
+        inside, w_inside = live & (group < groups), w_live & (w_group < groups)
+        at = block + group
+        inputs = _load_inputs(x_ptr, group, real, K)
+        values, w_scale = _load_groups(w, output, w_group, w_inside, at, inside, K, SPAN, PLANES)
         if up_ptr is not None:
-            w_up = _load(up_ptr, at, w_live, start, left, BITS)
-
-        x_at = (product // FAN_OUT * K + group * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]
-        x = tl.load(x_ptr + x_at, x_live, 0.0)
-        factor = tl.full((GROUPS,), 1.0, tl.float32)
-        if SCALING == "mx":
-            x = through_mxfp8(x.to(tl.float32))
-        elif SCALING is not None:
-            x, factor = to_fp8(x.to(tl.float32), 1, SCALING)
-        x = tl.reshape(x, (GROUPS, 8, 16)).to(tl.float32)
-        if mix_ptr is not None:
-            factor *= tl.load(mix_ptr + product, live, 0.0)
-
-        block = expert * tl.cdiv(N, GROUP) + tl.program_id(0) * COLUMNS // GROUP
-        block = block * groups + group
-        outer_at = matrix_row if PER_OUTPUT else expert[None, :]
-        total += _product(
-            w, w_scale_ptr, block, start, left, w_outer_ptr, outer_at, live, x, factor, SPAN
-        )
+            ups, up_scale = _load_groups(up, output, w_group, w_inside, at, inside, K, SPAN, PLANES)
+        x, scale = _round(inputs, row_scale, SCALING, PLANES)
+        total += dot(values, x, None) * (scale * w_scale)[None, :]
+        if up_fixed_ptr is not None:
+            x, scale = _round(inputs, tl.load(up_fixed_ptr + expert), SCALING, PLANES)
         if up_ptr is not None:
-            up += _product(
-                w_up, up_scale_ptr, block, start, left, up_outer_ptr, outer_at, live, x, factor,
-                SPAN,
-            )  # fmt: skip
+            total_up += dot(ups, x, None) * (scale * up_scale)[None, :]
 
-    out = tl.sum(tl.reshape(total, (COLUMNS, GROUPS * 8)), 1)
-    out = _add_bias(out, w_bias_ptr, expert_ptr, mix_ptr, row, output, E, N, FAN_IN)
+    column, choice = first_column + tl.arange(0, COLUMNS), tl.arange(0, CHOICES)[None, :]
+    expert, live = _experts(expert_ptr, choice, E, FAN_IN)
+    output = expert * N + tl.minimum(column, N - 1)[:, None]
+    outer_at = output if PER_OUTPUT else expert
+    out = finish_sum(_sum_groups(total, CHOICES), w, outer_at, output, PLANES)
     if up_ptr is not None:
-        up_out = tl.sum(tl.reshape(up, (COLUMNS, GROUPS * 8)), 1)
-        up_out = _add_bias(up_out, up_bias_ptr, expert_ptr, mix_ptr, row, output, E, N, FAN_IN)
-        out = activate(out, up_out, ALPHA, LIMIT, OFFSET)
-    tl.store(out_ptr + row * N + column, out, column < N)
+        out_up = finish_sum(_sum_groups(total_up, CHOICES), up, outer_at, output, PLANES)
+        out = activate(out, out_up, ALPHA, LIMIT, OFFSET)
+    if mix_ptr is not None:
+        out *= tl.load(mix_ptr + row * FAN_IN + choice, choice < FAN_IN, 0.0)
+    tl.store(out_ptr + row * N + column, tl.sum(tl.where(live, out, 0.0), 1), column < N)
 
 
 def multiply(
@@ -179,6 +191,7 @@ def multiply(
     weight: Matrix,
     numerics: Numerics,
     config: Config,
+    fixed: Sequence[jax.Array | None],
     *,
     dtype: jax.typing.DTypeLike,
     up: Matrix | None = None,
@@ -190,17 +203,20 @@ def multiply(
 
     Without `experts`, x [T, K] -> [T, N]. With `experts` [T, k], x [T, K] -> [T * k, N], a row
     for each choice. With `mix` [T, k] as well, x [T * k, K] -> [T, N], their weighted sum.
+    `fixed` has the fixed input scales [E, 1, 1] of `weight`, and of `up`.
     """
     n, k = weight.values.shape[-2], x.shape[1]
     products = len(x) if experts is None else experts.size
     fan_in = 1 if mix is None else mix.shape[1]
-    rows = products // fan_in
+    rows, choices = products // fan_in, triton.next_power_of_2(fan_in)
+    slots = min(config.depth // quantized.GROUP, _MOST_LINES // config.columns)
     return triton_launch.call(
         vector_gemm,
         (triton.cdiv(n, config.columns), rows),
         x,
         *weight,
         *(up or (None,) * 4),
+        *(*fixed, None)[:2],
         experts,
         mix,
         out=jax.ShapeDtypeStruct((rows, n), jnp.dtype(dtype)),
@@ -210,11 +226,14 @@ def multiply(
         FAN_OUT=products // len(x),
         FAN_IN=fan_in,
         SCALING=numerics.scaling,
-        BITS=numerics.bits,
         SPAN=numerics.span,
+        PLANES=numerics.planes,
         PER_OUTPUT=numerics.format == "fp8-channel",
         COLUMNS=config.columns,
-        GROUPS=config.depth // quantized.GROUP,
+        CHOICES=choices,
+        GROUPS=max(slots // choices, 1),
+        STAGES=config.stages,
         **swiglu_constants(swiglu),
         num_warps=config.warps,
+        num_stages=config.stages,
     )

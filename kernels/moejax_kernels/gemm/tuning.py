@@ -1,8 +1,11 @@
 """Tuning tables: the plans that were fastest on one kind of GPU. docs/tuning.md has the format."""
 
 import dataclasses
+import functools
 import json
+import re
 from collections.abc import Iterable, Mapping
+from importlib import resources
 from typing import Any, NamedTuple
 
 from moejax_kernels.errors import ArgumentError, check_choice, check_integer
@@ -71,6 +74,17 @@ class TuningTable:
         return cls(table["device"], dict(_read_all(table["entries"])))
 
 
+def file_name(device: str) -> str:
+    return f"tuning-{re.sub('[^a-z0-9]+', '-', device.lower())}.json"
+
+
+@functools.cache
+def shipped(device: str) -> TuningTable | None:
+    """The table that moejax comes with for this kind of GPU, if there is one."""
+    file = resources.files(__package__) / "tables" / file_name(device)
+    return TuningTable.from_json(file.read_bytes()) if file.is_file() else None
+
+
 def _write(case: Case, entry: Entry) -> dict[str, Any]:
     key = {"shape": case.shape, "top_k": case.top_k, **case.numerics._asdict()}
     return key | {"tokens": case.tokens, **dataclasses.asdict(entry.plan), "us": entry.us}
@@ -105,10 +119,10 @@ def _read_plan(case: Case, fields: dict[str, Any]) -> Plan:
     plan = Plan(fields["kernel"], fields["rows"], tuple(Config(**c) for c in fields["configs"]))
     check_choice("kernel", plan.kernel, (*plans.kernels(case), "mosaic", "xla"))
     _check_among("rows", plan.rows, plans.row_choices(plan.kernel))
-    products = len(plans.usual(case, plan.backend).configs)
+    products = 0 if plan.backend != "triton" else 1 if case.is_linear else 2
     _check_among("the number of configs", len(plan.configs), (products,))
-    for product, config in enumerate(plan.configs):
-        for name, values in plans.config_choices(case, plan.kernel, product).items():
+    for config in plan.configs:
+        for name, values in plans.config_choices(case, plan.kernel).items():
             _check_among(name, getattr(config, name), values)
     return plan
 

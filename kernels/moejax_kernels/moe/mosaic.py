@@ -27,5 +27,7 @@ def experts(
     numerics = numerics_of(matrices[0], fp8[0])
     position, tiles = sort_pairs(ids, len(gate.values), MOSAIC_TILE)
     rows = to_rows(x, position, len(tiles.expert) * MOSAIC_TILE, numerics)
-    hidden = grouped_gemm(rows, gate, up, tiles, swiglu, numerics.scaling)
-    return combine(grouped_gemm(hidden, down, None, tiles).values, position, weights)
+    hidden = grouped_gemm(rows, gate, numerics, tiles, up=up, swiglu=swiglu)
+    if not numerics.chained:
+        hidden = to_rows(hidden.values, None, len(hidden.values), numerics, tiles)
+    return combine(grouped_gemm(hidden, down, numerics, tiles).values, position, weights)

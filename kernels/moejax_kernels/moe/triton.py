@@ -29,9 +29,10 @@ def experts(
     numerics, (first, second) = numerics_of(matrices[0], fp8[0]), plan.configs
     if plan.kernel == "vector":
         multiply = functools.partial(triton_vector.multiply, experts=ids)
+        fixed = [fixed_scale(matrix, numerics) for matrix in matrices]
         dtype = jnp.float32 if numerics.scaling else x.dtype
-        middle = multiply(x, gate, numerics, first, up=up, swiglu=swiglu, dtype=dtype)
-        return multiply(middle, down, numerics, second, mix=weights, dtype=x.dtype)
+        middle = multiply(x, gate, numerics, first, fixed[:2], up=up, swiglu=swiglu, dtype=dtype)
+        return multiply(middle, down, numerics, second, fixed[2:], mix=weights, dtype=x.dtype)
 
     position, tiles = sort_pairs(ids, len(gate.values), plan.rows)
     gemm = functools.partial(triton_tile.grouped_gemm, tiles=tiles)
@@ -43,6 +44,6 @@ def experts(
     rows = rows_for(0, x, position)
     up_rows = rows_for(1, x, position) if numerics.scaling == "fixed" else None
     hidden = gemm(rows, gate, numerics, plan.rows, first, up=up, up_x=up_rows, swiglu=swiglu)
-    if not numerics.chained:
+    if numerics.planes or (numerics.scaling and hidden.scales is None):
         hidden = rows_for(2, hidden.values, None)
     return combine(gemm(hidden, down, numerics, plan.rows, second).values, position, weights)

@@ -68,11 +68,14 @@ def top_experts(
         kept = _in_best_groups(biased, expert, E // GROUPS, GROUPS, TOP_GROUPS, GROUP_RANK)
         merit = tl.where(kept, merit, -float("inf"))
 
+    # Integers in the same order, since a warp finds their maximum in one instruction. NaN has a
+    # place in that order, so every place gets an expert whatever the logits are.
+    bits = merit.to(tl.int32, bitcast=True)
+    order = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
     rank = tl.full((E_PADDED,), TOP, tl.int32)
     for place in tl.static_range(TOP):
-        merit = tl.where(rank == TOP, merit, -float("inf"))
-        # "Not less" holds for NaN too, so every place gets an expert whatever the logits are.
-        best = ~(merit < tl.max(merit, 0)) & (rank == TOP)
+        order = tl.where((rank == TOP) & (expert < E), order, -(2**31))
+        best = order == tl.max(order, 0)
         rank = tl.where(expert == tl.min(tl.where(best, expert, E), 0), place, rank)
 
     chosen = rank < TOP
