@@ -25,7 +25,7 @@ from moejax_kernels.gemm.tuning import Entry
 from moejax_kernels.quantized import fp8_inputs
 
 # A candidate is timed briefly: in a few short runs, of rounds of about `_ROUND_US`.
-_SECONDS, _RUNS, _ROUND_US, _MOST_CALLS = 0.006, 3, 1000, 32
+_SECONDS, _RUNS, _ROUND_US, _MOST_CALLS = 0.004, 5, 1000, 32
 
 
 def device_to_tune() -> str:
@@ -92,7 +92,7 @@ class _Trials:
         """The time in microseconds; infinity if the plan fails or is wrong."""
         try:
             rounds = self.product.rounds(self.table(plan), self.calls)
-            first = int(_fingerprint(rounds.results[0]))
+            first = _fingerprint(rounds.results[0])
             us = rounds.time_us(_SECONDS, _RUNS)
             error = float(_worst_token(rounds.results[0], self.want))
         except Exception as failure:  # Too large for the GPU, say: each layer has its own type.

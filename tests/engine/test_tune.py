@@ -27,7 +27,7 @@ from tests.support import arrays, simulate, tiny
 from tests.support.errors import refused
 
 CASE = Case((6144, 8192), 1, Numerics("mxfp8", "mx"), 32)
-ONES = jnp.ones((16, 64), jnp.bfloat16)
+ONES = jnp.ones((16, 12_000), jnp.bfloat16)  # The sum of its bits overflows int32.
 
 
 @pytest.fixture

@@ -103,7 +103,9 @@ def usual(case: Case, backend: str) -> Plan:
 
 
 def usual_vector(case: Case) -> Plan:
-    first = Config(8, 1024, 4, 3)
+    # Widening takes enough instructions that a program should make more use of its rounded input.
+    wide = case.numerics.widened and min(case.shape[-2:]) >= 2048
+    first = Config(16 if wide else 8, 1024, 4, 3)
     if case.is_linear:
         return Plan("vector", 1, (first,))
     direct = case.numerics.bits == 8 and not case.numerics.widened

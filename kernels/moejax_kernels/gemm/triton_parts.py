@@ -19,34 +19,30 @@ _INVERSE_MAX = tl.constexpr(1 / minifloats.FP8_MAX)
 
 @triton.jit
 def _load_step(
-    ptr: tl.tensor, output: tl.tensor, step: tl.tensor, live: tl.tensor, K: tl.constexpr,
-    DEPTH: tl.constexpr, INPUTS: tl.constexpr,
+    ptr: tl.tensor, output: tl.tensor, step: tl.tensor, live: tl.tensor, ROW: tl.constexpr,
+    STEP: tl.constexpr, PARTIAL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One step of an array that has an element for every INPUTS inputs."""
-    at = step * (DEPTH // INPUTS) + tl.arange(0, DEPTH // INPUTS)[None, :]
-    if K % DEPTH:
-        live &= at < K // INPUTS
-    return tl.load(ptr + output * (K // INPUTS) + at, live, 0.0)
+    """A step's STEP elements, from rows of ROW -> [n, STEP]."""
+    at = step * STEP + tl.arange(0, STEP)[None, :]
+    return tl.load(ptr + output * ROW + at, live & (at < ROW) if PARTIAL else live, 0.0)
 
 
 @triton.jit
 def _load_scales(
     ptr: tl.tensor, output: tl.tensor, step: tl.tensor, live: tl.tensor, ROW: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr, PARTIAL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A step's STEP one-byte scales, from rows of ROW -> [n, STEP].
-
-    They are read as whole words, since less cannot be loaded ahead.
-    """
+    """The same for one-byte scales. They are read as words, since less cannot be loaded ahead."""
     at = step * STEP + 4 * tl.arange(0, (STEP + 3) // 4)[None, :]
-    byte = output * ROW + at
+    byte, left = output * ROW + at, ROW - at if PARTIAL else 4 if STEP > 4 else STEP
     word_ptr = ptr.to(tl.pointer_type(tl.uint32)) + (byte >> 2)
-    words = tl.load(word_ptr, live & (at < ROW) if ROW % STEP else live, 0)
+    words = tl.load(word_ptr, live & (left > 0), 0)
     if ROW % 4 or STEP % 4:  # Then the bytes may lie across two words, and end inside one.
-        skip, left = byte.to(tl.uint32) & 3, ROW - at
-        above = tl.load(word_ptr + 1, live & (skip > 0) & (left + skip.to(tl.int32) > 4), 0)
-        words = ((above.to(tl.uint64) << 32 | words) >> 8 * skip).to(tl.uint32)
-        words &= tl.where(left < 4, (1 << 8 * (left & 3)) - 1, -1).to(tl.uint32)
+        skip = byte.to(tl.int32) & 3
+        above = tl.load(word_ptr + 1, live & (skip > 0) & (skip + left > 4), 0)
+        words = ((above.to(tl.uint64) << 32 | words) >> 8 * skip.to(tl.uint32)).to(tl.uint32)
+        if PARTIAL:
+            words &= tl.where(left < 4, (1 << 8 * (left & 3)) - 1, -1).to(tl.uint32)
     if STEP == 2:
         scales = tl.join(words, words >> 8)
     else:
@@ -58,16 +54,21 @@ def _load_scales(
 @triton.jit
 def load_weights(
     w: Pointers, output: tl.tensor, step: tl.tensor, live: tl.tensor, K: tl.constexpr,
-    DEPTH: tl.constexpr, SPAN: tl.constexpr, PLANES: tl.constexpr,
+    DEPTH: tl.constexpr, SPAN: tl.constexpr, PLANES: tl.constexpr, PARTIAL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Step `step` of the rows `output` [n, 1] -> [n, DEPTH], widened if it is packed."""
+    """Step `step` of the rows `output` [n, 1] -> [n, DEPTH], widened if it is packed.
+
+    PARTIAL says that the step may pass the end of a row.
+    """
     if PLANES:
-        words = w[0].to(tl.pointer_type(tl.uint32))
-        words = _load_step(words, output, step, live, K, DEPTH, 2 * PLANES)
-        scales = _load_scales(w[1], output, step, live, K // SPAN, DEPTH // SPAN)
+        ptr = w[0].to(tl.pointer_type(tl.uint32))
+        words = _load_step(
+            ptr, output, step, live, K // (2 * PLANES), DEPTH // (2 * PLANES), PARTIAL
+        )
+        scales = _load_scales(w[1], output, step, live, K // SPAN, DEPTH // SPAN, PARTIAL)
         values = widen(words, scales, PLANES)
     else:
-        values = _load_step(w[0], output, step, live, K, DEPTH, 1)
+        values = _load_step(w[0], output, step, live, K, DEPTH, PARTIAL)
     return values
 
 

@@ -31,11 +31,11 @@ from moejax_kernels.swiglu import Swiglu
 @triton.jit
 def _load_rows(
     x: Pointers, row: tl.tensor, real: tl.tensor, step: tl.tensor, R: tl.constexpr,
-    K: tl.constexpr, DEPTH: tl.constexpr,
+    K: tl.constexpr, DEPTH: tl.constexpr, PARTIAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """One step of the inputs [DEPTH, ROWS], and their scales [1, ROWS] or 1."""
     at = step * DEPTH + tl.arange(0, DEPTH)[:, None]
-    values = tl.load(x[0] + row * K + at, real & (at < K) if K % DEPTH else real, 0.0)
+    values = tl.load(x[0] + row * K + at, real & (at < K) if PARTIAL else real, 0.0)
     scale = 1.0
     if x[1] is not None:
         scale = tl.load(x[1] + step * R + row, real, 0.0)
@@ -44,14 +44,11 @@ def _load_rows(
 
 @triton.jit
 def _accumulate(
-    total: tl.tensor, w: Pointers, output: tl.tensor, block: tl.tensor, step: tl.tensor,
-    x: tl.tensor, x_scale: tl.tensor, K: tl.constexpr, SPAN: tl.constexpr, PLANES: tl.constexpr,
-    SCALED: tl.constexpr,
+    total: tl.tensor, values: tl.tensor, x: tl.tensor, x_scale: tl.tensor, scale_ptr: tl.tensor,
+    block: tl.tensor, SPAN: tl.constexpr, SCALED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Adds one step of the weight's rows `output`, times `x`, to `total` [COLUMNS, ROWS]."""
-    values = load_weights(w, output, step, True, K, x.shape[0], SPAN, PLANES)
     if SPAN == GROUP:
-        total += dot(values, x, None) * (x_scale * tl.load(w[1] + block + step))
+        total += dot(values, x, None) * (x_scale * tl.load(scale_ptr + block))
     elif SCALED:  # A step at a time, which also makes up for the short mantissa of an FP8 sum.
         total += dot(values, x, None) * x_scale
     else:
@@ -60,21 +57,40 @@ def _accumulate(
 
 
 @triton.jit
+def _add_step(
+    total: tl.tensor, total_up: tl.tensor, x: Pointers, w: Pointers, up_x: Pointers, up: Pointers,
+    row: tl.tensor, real: tl.tensor, output: tl.tensor, block: tl.tensor, step: tl.tensor,
+    R: tl.constexpr, K: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
+    PLANES: tl.constexpr, PARTIAL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Adds a step of the weights' rows `output`, times the inputs, to the sums [COLUMNS, ROWS]."""
+    scaled: tl.constexpr = x[1] is not None
+    rows, scale = _load_rows(x, row, real, step, R, K, DEPTH, PARTIAL)
+    values = load_weights(w, output, step, True, K, DEPTH, SPAN, PLANES, PARTIAL)
+    total = _accumulate(total, values, rows, scale, w[1], block + step, SPAN, scaled)
+    if up_x[0] is not None:
+        rows, scale = _load_rows(up_x, row, real, step, R, K, DEPTH, PARTIAL)
+    if up[0] is not None:
+        values = load_weights(up, output, step, True, K, DEPTH, SPAN, PLANES, PARTIAL)
+        total_up = _accumulate(total_up, values, rows, scale, up[1], block + step, SPAN, scaled)
+    return total, total_up
+
+
+@triton.jit
 def _multiply(
     x: Pointers, w: Pointers, up_x: Pointers, up: Pointers, out: Pointers, expert: tl.tensor,
     first_row: tl.tensor, count: tl.tensor, panel: tl.tensor, ROWS: tl.constexpr, R: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    UNROLL: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
-    PLANES: tl.constexpr, PER_OUTPUT: tl.constexpr, REQUANTIZE: tl.constexpr, ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr, OFFSET: tl.constexpr, AWAIT: tl.constexpr,
+    TAIL: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
+    SPAN: tl.constexpr, PLANES: tl.constexpr, PER_OUTPUT: tl.constexpr, REQUANTIZE: tl.constexpr,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr, AWAIT: tl.constexpr,
 ) -> None:  # fmt: skip
     row = first_row + tl.arange(0, ROWS)[None, :]
     real = tl.arange(0, ROWS)[None, :] < count
     column = panel * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     output = expert * N + tl.minimum(column, N - 1)  # A copy of the last changes no maximum.
     block = (expert * tl.cdiv(N, GROUP) + panel * COLUMNS // GROUP) * tl.cdiv(K, GROUP)
-    steps: tl.constexpr = (K + DEPTH - 1) // DEPTH
-    scaled: tl.constexpr = x[1] is not None
+    steps: tl.constexpr = K // DEPTH
     first, last, out_ptr = 0, steps, out[0]
     if SPLITS > 1:
         split = tl.program_id(1)
@@ -85,16 +101,17 @@ def _multiply(
     total_up = tl.zeros((COLUMNS, ROWS), tl.float32)
     # Naming the stages here has the scales loaded ahead too, and not only the operands.
     for step in tl.range(first, last, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        rows, scale = _load_rows(x, row, real, step, R, K, DEPTH)
-        total = _accumulate(total, w, output, block, step, rows, scale, K, SPAN, PLANES, scaled)
-        if up_x[0] is not None:
-            rows, scale = _load_rows(up_x, row, real, step, R, K, DEPTH)
-        if up[0] is not None:
-            total_up = _accumulate(
-                total_up, up, output, block, step, rows, scale, K, SPAN, PLANES, scaled
-            )
+        total, total_up = _add_step(
+            total, total_up, x, w, up_x, up, row, real, output, block, step, R, K, DEPTH, SPAN,
+            PLANES, False,
+        )  # fmt: skip
         if AWAIT:
             await_products()
+    if TAIL > 0 and tl.program_id(1) == 0:
+        total, total_up = _add_step(
+            total, total_up, x, w, up_x, up, row, real, output, block, steps * DEPTH // TAIL, R, K,
+            TAIL, SPAN, PLANES, True,
+        )  # fmt: skip
 
     outer_at = output if PER_OUTPUT else expert
     total = finish_sum(total, w, outer_at, output, PLANES)
@@ -132,6 +149,7 @@ def tile_gemm(
     HEIGHTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    TAIL: tl.constexpr,
     UNROLL: tl.constexpr,
     STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -146,6 +164,7 @@ def tile_gemm(
 ) -> None:
     """A program computes COLUMNS outputs for one tile of ROWS rows, DEPTH inputs a step.
 
+    What is left of a row after the whole steps is one step of TAIL.
     It multiplies the fewest of ROWS, ROWS / 2 and so on, for HEIGHTS sizes, that hold its real
     rows. With SPLITS, it takes that share of the steps, and writes a partial sum.
     """
@@ -164,8 +183,8 @@ def tile_gemm(
         fewer = ROWS >> (halvings + 1) if halvings + 1 < HEIGHTS else 0
         if (count > fewer) & (count <= ROWS >> halvings):
             _multiply(
-                x, w, up_x, up, out, expert, tile.to(tl.int64) * ROWS, count,
-                panel, ROWS >> halvings, R, N, K, COLUMNS, DEPTH, UNROLL, STAGES, SPLITS, SPAN,
+                x, w, up_x, up, out, expert, tile.to(tl.int64) * ROWS, count, panel,
+                ROWS >> halvings, R, N, K, COLUMNS, DEPTH, TAIL, UNROLL, STAGES, SPLITS, SPAN,
                 PLANES, PER_OUTPUT, REQUANTIZE, ALPHA, LIMIT, OFFSET, AWAIT,
             )  # fmt: skip
 
@@ -192,7 +211,7 @@ def grouped_gemm(
     (rows, k), n = x.values.shape, weight.values.shape[-2]
     rounded = up is not None and numerics.scaling is not None
     requantize = rounded and numerics.chained and config.columns == quantized.GROUP
-    depth = quantized.GROUP if numerics.scaled_by_step else config.depth
+    depth, least = (quantized.GROUP,) * 2 if numerics.scaled_by_step else (config.depth, 64)
     dtype = FP8 if requantize else jnp.float32 if rounded or config.splits > 1 else jnp.bfloat16
     values, scales = triton_launch.call(
         tile_gemm,
@@ -215,6 +234,7 @@ def grouped_gemm(
         HEIGHTS=3 if tile == 128 and tiles else 1,
         COLUMNS=config.columns,
         DEPTH=depth,
+        TAIL=max(triton.next_power_of_2(k % depth), least) if k % depth else 0,
         UNROLL=config.depth // depth,
         STAGES=config.stages,
         SPLITS=config.splits,

@@ -80,7 +80,10 @@ def _load_groups(
     live: tl.tensor, K: tl.constexpr, SPAN: tl.constexpr, PLANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The groups `w_group` [M, 1] of the rows `output` -> [M, 128], and block scales [G] or 1."""
-    values, scale = load_weights(w, output, w_group, w_live, K, GROUP, SPAN, PLANES), 1.0
+    values = load_weights(
+        w, output, w_group, w_live, K, GROUP, SPAN, PLANES, GROUP * (K // GROUP) < K
+    )
+    scale = 1.0
     if SPAN == GROUP:
         scale = tl.load(w[1] + block, live, 0.0)
     return values, scale
