@@ -56,16 +56,25 @@ class Rounds:
         self.results = jax.block_until_ready(self._program(rounds, *self._arguments, self.results))
         return time.perf_counter() - start
 
-    def time_us(self, seconds: float = _SECONDS, runs: int = 5) -> float:
-        """The time of a call in microseconds: the median of `runs` runs of about `seconds`."""
+    def _rounds_in(self, seconds: float) -> int:
         rounds = 1
         for _ in range(
             2
         ):  # The first guess is low, since starting a round costs more than it does.
             rounds = max(1, round(rounds * seconds / self._seconds(rounds)))
+        return rounds
+
+    def time_us(self) -> float:
+        """The median time of a call in microseconds."""
+        rounds = self._rounds_in(_SECONDS)
         # The difference of two runs is free of the cost of starting one.
-        times = [self._seconds(1 + rounds) - self._seconds(1) for _ in range(runs)]
+        times = [self._seconds(1 + rounds) - self._seconds(1) for _ in range(5)]
         return statistics.median(times) / rounds / len(self.results) * 1e6
+
+    def least_us(self) -> float:
+        """A quick figure to rank by: from the best of a few short runs, their start included."""
+        rounds = self._rounds_in(_SECONDS / 4)
+        return min(self._seconds(rounds) for _ in range(5)) / rounds / len(self.results) * 1e6
 
 
 def time_us(function: Callable[..., Any], shared: Any, inputs: Sequence[Any]) -> float:

@@ -24,8 +24,7 @@ from moejax_kernels.gemm.plans import Case, Plan
 from moejax_kernels.gemm.tuning import Entry
 from moejax_kernels.quantized import fp8_inputs
 
-# A candidate is timed briefly: in a few short runs, of rounds of about `_ROUND_US`.
-_SECONDS, _RUNS, _ROUND_US, _MOST_CALLS = 0.004, 5, 1000, 32
+_ROUND_US, _MOST_CALLS = 1000, 32  # A longer round would be timed better, and compile for longer.
 
 
 def device_to_tune() -> str:
@@ -93,7 +92,7 @@ class _Trials:
         try:
             rounds = self.product.rounds(self.table(plan), self.calls)
             first = _fingerprint(rounds.results[0])
-            us = rounds.time_us(_SECONDS, _RUNS)
+            us = rounds.least_us()
             error = float(_worst_token(rounds.results[0], self.want))
         except Exception as failure:  # Too large for the GPU, say: each layer has its own type.
             why = f"it failed: {next(iter(str(failure).splitlines()), repr(failure))}"

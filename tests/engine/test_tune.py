@@ -89,12 +89,12 @@ def tune(monkeypatch, tmp_path):
     """Runs the command on a small layer. `tune.result` stands in for a candidate's kernels."""
 
     def rounds(product, table, calls):
-        def time_us(*_):
+        def least_us():
             fake.results = [tune.result(product, table)]
             return made_up_us(product, table)
 
         tune.timed.append(product.case.tokens)
-        fake = SimpleNamespace(results=[tune.result(product, table)], time_us=time_us)
+        fake = SimpleNamespace(results=[tune.result(product, table)], least_us=least_us)
         return fake
 
     def tune(*flags, model="small"):

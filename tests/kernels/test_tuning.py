@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest import mock
 
 import jax.numpy as jnp
 import pytest
@@ -12,7 +13,7 @@ from moejax_kernels.errors import ArgumentError
 from moejax_kernels.gemm import Numerics, plans
 from moejax_kernels.gemm.choosing import choose
 from moejax_kernels.gemm.plans import Case, Config, Plan
-from moejax_kernels.gemm.tuning import Entry
+from moejax_kernels.gemm.tuning import Entry, shipped
 from moejax_kernels.quantized import outline
 from tests.support import arrays, simulate, tiny
 from tests.support.expert_layer import check, choices
@@ -75,6 +76,26 @@ def test_lookup_goes_by_the_table_and_then_by_rule():
         packed = [outline((136, 512), "mxfp4")]
         assert choose(packed, 20, 1, jnp.bfloat16, "auto", "auto", table)[0].backend == "triton"
         assert choose(packed, 20, 1, jnp.float32, "auto", "auto", table)[0].backend == "xla"
+
+
+@pytest.mark.parametrize("tokens", [1, 512])
+def test_the_callers_table_comes_before_the_shipped_one(tokens):
+    gpu = backends.Gpu("NVIDIA H200", 90, 132)
+    matrices = [
+        outline(shape, "fp8-block") for shape in [(128, 512, 7168)] * 2 + [(128, 7168, 512)]
+    ]
+    case, mine = Case.of(matrices, [True], tokens, 4), Plan("xla")
+
+    def chosen(table, backend="auto"):
+        choice, plan = choose(matrices, tokens, 4, jnp.bfloat16, "auto", backend, table)
+        return choice.reason, plan
+
+    with simulate.interpreted(), mock.patch.object(backends, "gpu", return_value=gpu):
+        table, ours = TuningTable(gpu.name, {case: Entry(mine, 1.0)}), shipped(gpu.name).get(case)
+        assert chosen(table) == ("the tuning table's choice", mine)
+        assert chosen(None) == ("the shipped table's choice", ours.plan)
+        assert chosen(table, "triton") == ("asked for", ours.plan)
+    assert shipped("NVIDIA L4") is None
 
 
 def test_another_devices_table_is_refused():

@@ -57,7 +57,7 @@ class Numerics(NamedTuple):
     @property
     def chained(self) -> bool:
         """Whether a gated GEMM can write the next one's input itself."""
-        return not self.planes and self.scaling in (None, "amax", "power")
+        return self.scaling in ((None, "mx") if self.planes else (None, "amax", "power"))
 
 
 class Rows(NamedTuple):

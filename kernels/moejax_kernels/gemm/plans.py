@@ -120,12 +120,13 @@ def usual_tile(case: Case, rows: int | None = None) -> Plan:
     # Above 64 rows, a sum that is scaled at each step spills.
     least, most = 8 if numerics.widened else 16, 64 if numerics.scaled_by_step else 128
     rows = rows or min(max(1 << (expected - 1).bit_length(), least), most)
-    wide = 128 if numerics.span == GROUP else 256
     if rows > 32:
         gated, last = Config(128, 128, 8, 3), Config(128, 128, 4, 3)
-        last = Config(wide, 128, 8, 3) if rows > 64 else last
+        if rows > 64:
+            last = Config(128 if numerics.span == GROUP else 256, 128, 8, 3)
     elif numerics.widened:
-        gated, last = Config(64, 256, 4, 3), Config(128 if numerics.bits == 4 else 64, 256, 4, 3)
+        depth = 256 if rows <= 16 else 128
+        gated, last = Config(64, depth, 4, 3), Config(128, depth, 4, 3)
     else:  # Memory is fastest when it is asked for 256 bytes of a row at a time.
         depth = 2048 // numerics.bits
         gated, last = Config(128, depth, 4 if rows <= 16 else 8, 3), Config(64, depth, 4, 3)
@@ -136,11 +137,12 @@ def usual_tile(case: Case, rows: int | None = None) -> Plan:
 
 def _spread(config: Config, case: Case, rows: int) -> Config:
     """Gives a linear product enough programs, and enough loads in flight, to keep memory busy."""
-    (n, k), cores = case.shape, backends.required_gpu().cores
-    if not case.numerics.widened and case.tokens <= 64:
-        config = Config(64, 2048 // case.numerics.bits, 4, 5)
-    programs = math.ceil(case.tokens / rows) * math.ceil(n / config.columns)
-    room = cores * (3 if case.numerics.widened and rows <= 32 else 1) / programs
+    (n, k), numerics, programs = case.shape, case.numerics, backends.required_gpu().cores
+    if case.tokens <= 64 and numerics.widened:  # One program cannot widen fast enough.
+        config, programs = Config(64, 128, 4, 4 if rows <= 32 else 3), 3 * programs
+    elif case.tokens <= 64:
+        config = Config(64, 2048 // numerics.bits, 4, 6)
+    room = programs / (math.ceil(case.tokens / rows) * math.ceil(n / config.columns))
     allowed = config_choices(case, "tile")["splits"]
     splits = max(s for s in allowed if s == 1 or s <= min(room, k / (4 * config.depth)))
     return dataclasses.replace(config, splits=splits)

@@ -28,19 +28,28 @@ def _load_step(
 
 
 @triton.jit
+def _load_flat(ptr: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Has neighbouring threads read one row. Left to guess, Triton gives each a row of its own."""
+    live = tl.broadcast_to(tl.full((1, 1), True, tl.int1) & live, ptr.shape)
+    return tl.load(ptr.reshape(ptr.numel), live.reshape(ptr.numel), 0).reshape(ptr.shape)
+
+
+@triton.jit
 def _load_scales(
     ptr: tl.tensor, output: tl.tensor, step: tl.tensor, live: tl.tensor, ROW: tl.constexpr,
     STEP: tl.constexpr, PARTIAL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The same for one-byte scales. They are read as words, since less cannot be loaded ahead."""
-    at = step * STEP + 4 * tl.arange(0, (STEP + 3) // 4)[None, :]
-    byte, left = output * ROW + at, ROW - at if PARTIAL else 4 if STEP > 4 else STEP
-    word_ptr = ptr.to(tl.pointer_type(tl.uint32)) + (byte >> 2)
-    words = tl.load(word_ptr, live & (left > 0), 0)
-    if ROW % 4 or STEP % 4:  # Then the bytes may lie across two words, and end inside one.
+    word_ptr = ptr.to(tl.pointer_type(tl.uint32))
+    if ROW % 4 == 0 and STEP % 4 == 0:
+        words = _load_step(word_ptr, output, step, live, ROW // 4, STEP // 4, PARTIAL)
+    else:  # Four bytes may lie across two words, and a row may end among them.
+        at = step * STEP + 4 * tl.arange(0, (STEP + 3) // 4)[None, :]
+        byte, left = output * ROW + at, ROW - at if PARTIAL else 4 if STEP > 4 else STEP
         skip = byte.to(tl.int32) & 3
-        above = tl.load(word_ptr + 1, live & (skip > 0) & (skip + left > 4), 0)
-        words = ((above.to(tl.uint64) << 32 | words) >> 8 * skip.to(tl.uint32)).to(tl.uint32)
+        below = _load_flat(word_ptr + (byte >> 2), live & (left > 0))
+        above = _load_flat(word_ptr + (byte >> 2) + 1, live & (skip > 0) & (skip + left > 4))
+        words = ((above.to(tl.uint64) << 32 | below) >> 8 * skip.to(tl.uint32)).to(tl.uint32)
         if PARTIAL:
             words &= tl.where(left < 4, (1 << 8 * (left & 3)) - 1, -1).to(tl.uint32)
     if STEP == 2:

@@ -13,6 +13,7 @@ import triton.language as tl
 from moejax_kernels import backends, quantized, triton_launch
 from moejax_kernels.gemm import Matrix, Numerics, Rows, Tiles
 from moejax_kernels.gemm.plans import Config
+from moejax_kernels.gemm.triton_packed import by_plane
 from moejax_kernels.gemm.triton_parts import (
     GROUP,
     Pointers,
@@ -22,6 +23,7 @@ from moejax_kernels.gemm.triton_parts import (
     finish_sum,
     load_weights,
     swiglu_constants,
+    through_mxfp8,
     to_fp8,
 )
 from moejax_kernels.minifloats import FP8
@@ -82,8 +84,9 @@ def _multiply(
     first_row: tl.tensor, count: tl.tensor, panel: tl.tensor, ROWS: tl.constexpr, R: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     TAIL: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
-    SPAN: tl.constexpr, PLANES: tl.constexpr, PER_OUTPUT: tl.constexpr, REQUANTIZE: tl.constexpr,
-    ALPHA: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr, AWAIT: tl.constexpr,
+    SPAN: tl.constexpr, PLANES: tl.constexpr, PER_OUTPUT: tl.constexpr, SCALING: tl.constexpr,
+    CHAINED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr,
+    AWAIT: tl.constexpr,
 ) -> None:  # fmt: skip
     row = first_row + tl.arange(0, ROWS)[None, :]
     real = tl.arange(0, ROWS)[None, :] < count
@@ -118,8 +121,11 @@ def _multiply(
     if up[0] is not None:
         total_up = finish_sum(total_up, up, outer_at, output, PLANES)
         total = activate(total, total_up, ALPHA, LIMIT, OFFSET)
-    if REQUANTIZE is not None:
-        total, out_scale = to_fp8(total, 0, REQUANTIZE)
+    if CHAINED and PLANES:
+        inputs = through_mxfp8(total.T) if SCALING == "mx" else total.T
+        total = by_plane(inputs.to(tl.bfloat16), PLANES).T
+    elif CHAINED and SCALING is not None:
+        total, out_scale = to_fp8(total, 0, SCALING)
         tl.store(out[1] + panel * R + row, out_scale[None, :], real)
     tl.store(out_ptr + row * N + column, total, real & (column < N))
 
@@ -156,7 +162,8 @@ def tile_gemm(
     SPAN: tl.constexpr,
     PLANES: tl.constexpr,
     PER_OUTPUT: tl.constexpr,
-    REQUANTIZE: tl.constexpr,
+    SCALING: tl.constexpr,
+    CHAINED: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     OFFSET: tl.constexpr,
@@ -164,9 +171,9 @@ def tile_gemm(
 ) -> None:
     """A program computes COLUMNS outputs for one tile of ROWS rows, DEPTH inputs a step.
 
-    What is left of a row after the whole steps is one step of TAIL.
-    It multiplies the fewest of ROWS, ROWS / 2 and so on, for HEIGHTS sizes, that hold its real
-    rows. With SPLITS, it takes that share of the steps, and writes a partial sum.
+    What is left of a row after the whole steps is one step of TAIL. It multiplies the fewest of
+    ROWS, ROWS / 2 and so on, for HEIGHTS sizes, that hold its real rows. With SPLITS, it takes that
+    share of the steps, and writes a partial sum.
     """
     x, up_x, out = (x_ptr, x_scale_ptr), (up_x_ptr, up_x_scale_ptr), (out_ptr, out_scale_ptr)
     w = (w_ptr, w_scale_ptr, w_outer_ptr, w_bias_ptr)
@@ -185,7 +192,7 @@ def tile_gemm(
             _multiply(
                 x, w, up_x, up, out, expert, tile.to(tl.int64) * ROWS, count, panel,
                 ROWS >> halvings, R, N, K, COLUMNS, DEPTH, TAIL, UNROLL, STAGES, SPLITS, SPAN,
-                PLANES, PER_OUTPUT, REQUANTIZE, ALPHA, LIMIT, OFFSET, AWAIT,
+                PLANES, PER_OUTPUT, SCALING, CHAINED, ALPHA, LIMIT, OFFSET, AWAIT,
             )  # fmt: skip
 
 
@@ -203,16 +210,17 @@ def grouped_gemm(
 ) -> Rows:
     """Multiplies each `tile` rows of `x` [R, K] by their expert of `weight` [E, N, K] -> [R, N].
 
-    Without `tiles`, every row is real and there is one expert. The result is bfloat16, unless it
-    is SwiGLU of this product and that of `up` (by `up_x`, if its inputs are rounded otherwise) and
-    is due to be rounded to FP8. Then it is E4M3 if `numerics.chained` and a program has all the
-    outputs that share a scale, and float32 if not.
+    Without `tiles`, every row is real and there is one expert. With `up`, the result is SwiGLU of
+    this product and that one (by `up_x`, if its inputs are rounded otherwise). That comes as the
+    next product takes it, or where a program sees too little of a row for that, in float32.
+    Without `up`, the result is bfloat16.
     """
     (rows, k), n = x.values.shape, weight.values.shape[-2]
-    rounded = up is not None and numerics.scaling is not None
-    requantize = rounded and numerics.chained and config.columns == quantized.GROUP
+    chained = up is not None and numerics.chained and config.columns >= 16 * numerics.planes
+    chained &= config.columns == quantized.GROUP or not numerics.scaled_rows
+    requantize, unfinished = chained and numerics.scaled_rows, up is not None and not chained
+    dtype = FP8 if requantize else jnp.float32 if unfinished or config.splits > 1 else jnp.bfloat16
     depth, least = (quantized.GROUP,) * 2 if numerics.scaled_by_step else (config.depth, 64)
-    dtype = FP8 if requantize else jnp.float32 if rounded or config.splits > 1 else jnp.bfloat16
     values, scales = triton_launch.call(
         tile_gemm,
         (triton.cdiv(rows, tile) * triton.cdiv(n, config.columns), config.splits),
@@ -241,7 +249,8 @@ def grouped_gemm(
         SPAN=numerics.span,
         PLANES=numerics.planes,
         PER_OUTPUT=numerics.format == "fp8-channel",
-        REQUANTIZE=numerics.scaling if requantize else None,
+        SCALING=numerics.scaling,
+        CHAINED=chained,
         **swiglu_constants(swiglu),
         AWAIT=numerics.widened and backends.required_gpu().capability == 90,
         num_warps=config.warps,

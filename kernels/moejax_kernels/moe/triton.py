@@ -44,6 +44,6 @@ def experts(
     rows = rows_for(0, x, position)
     up_rows = rows_for(1, x, position) if numerics.scaling == "fixed" else None
     hidden = gemm(rows, gate, numerics, plan.rows, first, up=up, up_x=up_rows, swiglu=swiglu)
-    if numerics.planes or (numerics.scaling and hidden.scales is None):
+    if hidden.values.dtype == jnp.float32:
         hidden = rows_for(2, hidden.values, None)
     return combine(gemm(hidden, down, numerics, plan.rows, second).values, position, weights)
