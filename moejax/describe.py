@@ -94,9 +94,8 @@ def _backends(model: Decoder, context: int) -> list[str]:
     picks = {tokens: dict(choices(model, tokens, context)) for tokens in STEP_SIZES}
     lines = []
     for operation in sorted(picks[1]):
-        for backend, run in itertools.groupby(
-            STEP_SIZES, lambda n, op=operation: picks[n][op].backend
-        ):  # type: ignore[misc]
+        backend_at = {n: picks[n][operation].backend for n in STEP_SIZES}
+        for backend, run in itertools.groupby(STEP_SIZES, backend_at.__getitem__):
             sizes = list(run)
             span = f"{sizes[0]}-{sizes[-1]}" if sizes[1:] else str(sizes[0])
             why = "; ".join(dict.fromkeys(picks[n][operation].reason for n in sizes))

@@ -171,7 +171,7 @@ class _Block:
                 x = self.x.values.at[pl.ds(job.tile * TILE, count), depth]
                 plgpu.copy_gmem_to_smem(x, shared.x_slots.at[slot, pl.ds(0, count)], full)
 
-            lax.cond(job.count > HALF, lambda: copy_rows(TILE), lambda: copy_rows(HALF))
+            lax.cond(job.rows > HALF, lambda: copy_rows(TILE), lambda: copy_rows(HALF))
             for i, (matrix, at) in enumerate(panels):
                 w = matrix.values.at[job.expert, pl.ds(at * TILE, TILE), depth]
                 plgpu.copy_gmem_to_smem(w, shared.w_slots.at[slot, i], shared.full[i].at[slot])
@@ -194,7 +194,7 @@ class _Block:
                     plgpu.barrier_wait(full.at[self.slot(job, step)])
                 plgpu.barrier_arrive(self.shared.empty.at[self.slot(job, step)])
 
-        lax.cond(job.count > self.warpgroup * HALF, compute, let_pass)
+        lax.cond(job.rows > self.warpgroup * HALF, compute, let_pass)
 
     def operands(self, slot: jax.Array, panel: int) -> tuple[Ref, Ref]:
         x = self.shared.x_slots.at[slot, pl.ds(self.warpgroup * HALF, HALF)]

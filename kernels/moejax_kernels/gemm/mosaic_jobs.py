@@ -28,7 +28,7 @@ class Job(NamedTuple):
     turn: jax.Array
     tile: jax.Array
     expert: jax.Array
-    count: jax.Array
+    rows: jax.Array
     column: jax.Array
 
 

@@ -9,7 +9,7 @@ from moejax_kernels import minifloats, quantized, rounding
 from moejax_kernels.gemm.triton_packed import RESTORE, widen
 from moejax_kernels.swiglu import Swiglu
 
-Pointers = tl.tuple  # To the arrays of a `Matrix` or of `Rows`, in their order.
+Pointers = tuple[tl.tensor, ...]  # To the arrays of a `Matrix` or of `Rows`, in their order.
 
 GROUP = tl.constexpr(quantized.GROUP)
 AWAIT_PRODUCTS = tl.constexpr("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;")
