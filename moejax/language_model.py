@@ -1,5 +1,6 @@
 """A loaded model, and what can be asked of it."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -73,8 +74,6 @@ class LanguageModel:
             ignore_eos: whether to go on past the model's own stop tokens.
             on_text: called with each piece of one prompt's text as it is generated.
         """
-        vocabulary = self.model.config.vocab_size
-        stop_ids = prompts.check_token_ids(as_tuple(stop_token_ids), vocabulary, "stop_token_ids")
         settings = Settings(
             max_new_tokens=max_new_tokens,
             temperature=temperature,
@@ -82,19 +81,13 @@ class LanguageModel:
             top_p=top_p,
             seed=seed,
             stop=as_tuple(stop),
-            stop_token_ids=(*stop_ids, *(() if ignore_eos else self._eos_token_ids)),
+            stop_token_ids=as_tuple(stop_token_ids),
+            ignore_eos=bool(ignore_eos),
         )
         encoded, many = self._encode(prompt, room=max_new_tokens)
-        if self.tokenizer is None and (settings.stop or on_text):
-            raise ArgumentError(
-                "stop strings and on_text need a tokenizer, and this model has none"
-            )
         if on_text and len(encoded) > 1:
             raise ArgumentError(f"on_text takes one prompt; got {len(encoded)}")
-        requests = [Request(ids, settings, index) for index, ids in enumerate(encoded)]
-        if self.tokenizer is not None:
-            for request in requests:
-                request.text = TextStream(self.tokenizer, request.prompt, settings.stop, on_text)
+        requests = [self._request(ids, settings, i, 0, on_text) for i, ids in enumerate(encoded)]
         self._engine.generate(requests, streaming=on_text is not None)
         completions = [request.completion() for request in requests]
         return completions if many else completions[0]
@@ -135,15 +128,46 @@ class LanguageModel:
     def _encode(self, prompt: Any, room: int | None) -> tuple[list[list[int]], bool]:
         """Each prompt's ids, checked to leave `room` in the context; and whether it was a list."""
         several, many = prompts.split(prompt)
-        limit, encoded = self._engine.limits.max_context, []
-        for index, one in enumerate(several):
-            name = f"prompt {index}" if many else "the prompt"
-            ids = prompts.encode(one, self.tokenizer, self.model.config.vocab_size, name)
-            if room is not None and len(ids) + room > limit:
-                more = f" and max_new_tokens is {room:,}" if room else ""
-                raise ArgumentError(
-                    f"{name} is too long: it has {len(ids):,} tokens{more}, but max_context is "
-                    f"{limit:,} (the model allows {self.model.config.max_context:,})"
-                )
-            encoded.append(ids)
-        return encoded, many
+        names = [f"prompt {index}" for index in range(len(several))] if many else ["the prompt"]
+        return [self._ids(*pair, room) for pair in zip(several, names, strict=True)], many
+
+    def _ids(self, prompt: Any, name: str, room: int | None) -> list[int]:
+        ids = prompts.encode(prompt, self.tokenizer, self.model.config.vocab_size, name)
+        limit = self._engine.limits.max_context
+        if room is not None and len(ids) + room > limit:
+            more = f" and max_new_tokens is {room:,}" if room else ""
+            raise ArgumentError(
+                f"{name} is too long: it has {len(ids):,} tokens{more}, but max_context is "
+                f"{limit:,} (the model allows {self.model.config.max_context:,})"
+            )
+        return ids
+
+    def _request(
+        self, ids: list[int], settings: Settings, index: int, sample: int,
+        on_text: Callable[[str], object] | None = None,
+    ) -> Request:  # fmt: skip
+        vocabulary, tokenizer = self.model.config.vocab_size, self.tokenizer
+        stops = prompts.check_token_ids(settings.stop_token_ids, vocabulary, "stop_token_ids")
+        stops += () if settings.ignore_eos else self._eos_token_ids
+        if tokenizer is None and (settings.stop or on_text):
+            raise ArgumentError(
+                "stop strings and on_text need a tokenizer, and this model has none"
+            )
+        text = None if tokenizer is None else TextStream(tokenizer, ids, settings.stop, on_text)
+        settings = dataclasses.replace(settings, stop_token_ids=tuple(stops))
+        return Request(ids, settings, index, sample, text)
+
+
+# For moejax's own long runs, which feed the engine as they go.
+
+
+def engine_of(lm: LanguageModel) -> Engine:
+    return lm._engine
+
+
+def make_request(
+    lm: LanguageModel, prompt: Prompt, settings: Settings, index: int, sample: int
+) -> Request:
+    """Raises if this model cannot take the prompt or the settings."""
+    ids = lm._ids(prompt, "the prompt", settings.max_new_tokens)
+    return lm._request(ids, settings, index, sample)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from moejax.engine.scheduler import pages_for
+from moejax.engine.pages import pages_for
 from moejax_kernels.errors import ArgumentError, MoejaxError, check_integer
 from moejax_models.cache import PAGE_SIZE
 from moejax_models.decoder import Decoder

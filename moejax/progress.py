@@ -20,6 +20,7 @@ def bar(what: str, total: int, unit: str, *, hidden: bool = False) -> Any:
         unit_scale=unit == "B",
         delay=_PATIENCE,
         mininterval=0.2 if sys.stderr.isatty() else 2,
+        miniters=0,
         leave=False,
         disable=hidden,
     )

@@ -65,7 +65,7 @@ def _plain(value: Any) -> Any:
 
 def _tokenize(prompt: str | list[Any], tokenizer: Tokenizer | None, name: str) -> list[int]:
     if not isinstance(prompt, str):
-        _check_messages(prompt, name)
+        check_messages(prompt, name)
     if tokenizer is None:
         raise ArgumentError(f"{name} is text, but this model has no tokenizer; give token ids")
     text = prompt if isinstance(prompt, str) else _render_chat(prompt, tokenizer, name)
@@ -77,7 +77,7 @@ def _tokenize(prompt: str | list[Any], tokenizer: Tokenizer | None, name: str) -
     return tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
 
 
-def _check_messages(messages: list[Any], name: str) -> None:
+def check_messages(messages: list[Any], name: str) -> None:
     for number, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise ArgumentError(f"message {number} of {name} needs a role and content")

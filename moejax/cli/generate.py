@@ -1,7 +1,8 @@
 """`moejax generate`."""
 
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -9,12 +10,20 @@ import moejax
 from moejax.cli import flags
 from moejax.cli.output import write
 from moejax.engine.request import Settings
-from moejax_kernels.errors import ArgumentError
+from moejax.runs.run import run_file
+from moejax_kernels.errors import ArgumentError, check_integer
 
 
 def generate(
     model: Annotated[str, Argument(help="A Hub id or a folder.")],
-    prompt: Annotated[str, Option(help="The text to continue.")],
+    prompt: Annotated[str | None, Option(help="The text to continue.")] = None,
+    input: Annotated[
+        Path | None, Option(help="A file of prompts: JSONL, a JSON array, or one a line in a .txt.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option(help="The JSONL file for --input's results. A run resumes from it.")
+    ] = None,
+    samples: Annotated[int, Option(help="Results for each prompt of --input.")] = 1,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
     max_new_tokens: Annotated[int, Option(help="The most tokens to add.")] = 64,
     temperature: Annotated[float, Option(help="0 takes the likeliest token.")] = 0.0,
@@ -45,10 +54,15 @@ def generate(
     revision: flags.Revision = None,
     trust_remote_code: flags.TrustRemoteCode = False,
 ) -> None:
-    """Continue a prompt, and stream the text to stdout."""
+    """Continue a prompt, and stream the text to stdout; or run a file of prompts."""
     # Checked first, since the model may take minutes to load.
-    if not prompt:
+    if (prompt is None) == (input is None) or (input is None) != (output is None):
+        raise ArgumentError("give --prompt, or else --input and --output")
+    if prompt == "":
         raise ArgumentError("the prompt is empty")
+    check_integer("samples", samples, 1)
+    if prompt and samples > 1:
+        raise ArgumentError("--samples needs --input and --output")
     settings = Settings(
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -57,28 +71,32 @@ def generate(
         seed=seed,
         stop=tuple(stop or ()),
         stop_token_ids=tuple(stop_token_ids or ()),
+        ignore_eos=ignore_eos,
     )
-    lm = moejax.load(
-        model,
-        dtype=dtype,
-        quantize=quantize,
-        exclude=exclude or (),
-        fold_scales=fold_scales,
-        activations=activations,
-        kv_cache=kv_cache,
-        top_blocks=flags.parse_top_blocks(top_blocks),
-        backend=flags.parse_backend(backend),
-        tuning=tuning,
-        max_context=max_context,
-        max_batch=max_batch,
-        cache_bytes=cache_bytes,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "quantize": quantize,
+        "exclude": exclude or (),
+        "fold_scales": fold_scales,
+        "activations": activations,
+        "kv_cache": kv_cache,
+        "top_blocks": flags.parse_top_blocks(top_blocks),
+        "backend": flags.parse_backend(backend),
+        "tuning": tuning,
+        "max_context": max_context,
+        "max_batch": max_batch,
+        "cache_bytes": cache_bytes,
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+    }
+    if input and output:
+        files = input.expanduser(), output.expanduser()
+        return run_file(model, options, *files, settings=settings, samples=samples, chat=chat)
+    lm = moejax.load(model, **options)
     if lm.tokenizer is None:
         raise ArgumentError(f"{model} has no tokenizer, so it cannot take --prompt")
-    request = [{"role": "user", "content": prompt}] if chat else prompt
-    completion = lm.generate(request, **vars(settings), ignore_eos=ignore_eos, on_text=write)
+    request: Any = [{"role": "user", "content": prompt}] if chat else prompt
+    completion = lm.generate(request, **vars(settings), on_text=write)
     write("\n")
     if completion.finish_reason == "length":
         print(f"(stopped at --max-new-tokens {max_new_tokens})", file=sys.stderr)

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,10 @@ import numpy as np
 from moejax import progress
 from moejax.engine import programs
 from moejax.engine.inputs import bucket, decode_inputs, padded, prefill_inputs
+from moejax.engine.pages import pages_for
 from moejax.engine.programs import FlatModel
 from moejax.engine.request import Request
-from moejax.engine.scheduler import Running, Scheduler, pages_for
+from moejax.engine.scheduler import Running, Scheduler
 from moejax.memory import Limits, out_of_memory_named
 from moejax_kernels.errors import MoejaxError
 from moejax_models.cache import Cache
@@ -36,25 +37,62 @@ class Engine:
         self._compiled: set[str] = set()
 
     def generate(self, requests: Sequence[Request], streaming: bool = False) -> None:
-        """Fills in every request. Each must fit the context."""
-        width = min(bucket(len(requests)), self.limits.max_batch)
-        scheduler = Scheduler(requests, width, self.limits.pages)
+        """Fills in every request, with a bar that counts prompts and budgets."""
+        counted = dict.fromkeys(requests, 0)
+
+        def show(slots: Sequence[Running | None], _: int) -> None:
+            for running in filter(None, slots):
+                request = running.request
+                drawn = (
+                    request.settings.max_new_tokens
+                    if request.finish_reason
+                    else len(request.token_ids)
+                )
+                done = max(min(running.prefilled, len(request.prompt)) + drawn, counted[request])
+                bar.update(done - counted[request])
+                counted[request] = done
+
         total = sum(len(r.prompt) + r.settings.max_new_tokens for r in requests)
-        watched = streaming or any(r.settings.stop for r in requests)
-        bar = progress.bar("Generating", total, "tok", hidden=streaming)
-        with self._in_use() as model, bar:
+        with progress.bar("Generating", total, "tok", hidden=streaming) as bar:
+            self.run(requests, len(requests), on_step=show, streaming=streaming)
+
+    def run(
+        self,
+        requests: Iterable[Request],
+        count: int,
+        *,
+        on_step: Callable[[Sequence[Running | None], int], None],
+        on_finish: Callable[[Request], None] = lambda _: None,
+        streaming: bool = False,
+    ) -> None:
+        """Fills in up to `count` requests, each of which must fit the context.
+
+        `on_step` gets the slots and the number of new tokens after each prefill and each trip.
+        """
+        width = min(bucket(count), self.limits.max_batch)
+        scheduler = Scheduler(requests, width, self.limits.pages, self.long_trip)
+        with self._in_use() as model:
             while scheduler.refill():
                 slots = scheduler.slots
                 table = self._page_table([s.pages if s else [] for s in slots])
                 if streaming:  # A trip of no steps compiles the loop, so the text never stalls.
                     self._decode(model, slots, table, 0)
                 while any(chunk := scheduler.next_chunk(self.most_chunk)):
-                    lengths = [s.prefilled if s else 0 for s in slots]
+                    lengths = [
+                        s.prefilled if s and new else 0 for s, new in zip(slots, chunk, strict=True)
+                    ]
                     _, last = self._prefill(model, chunk, lengths, table)
-                    bar.update(sum(map(len, chunk)) + self._first_tokens(model, slots, last))
+                    ready = [
+                        s if s and n == len(s.tokens) else None
+                        for s, n in zip(slots, lengths, strict=True)
+                    ]
+                    on_step(slots, self._first_tokens(model, ready, last))
                 # Only the host can show text, see a stop string, or fill an idle slot.
+                watched = streaming or any(s.request.settings.stop for s in slots if s)
                 steps = self.short_trip if watched or scheduler.waiting else self.long_trip
-                bar.update(self._decode(model, slots, table, steps))
+                on_step(slots, self._decode(model, slots, table, steps))
+                for request in scheduler.retire():
+                    on_finish(request)
 
     def logits(self, prompt: list[int]) -> np.ndarray:
         """The logits after each token of a prompt that fits: float32 [tokens, vocabulary]."""
@@ -94,17 +132,13 @@ class Engine:
         return self._run(what, programs.prefill, model, tokens, batch)
 
     def _first_tokens(
-        self, model: FlatModel, slots: Sequence[Running | None], last: jax.Array
+        self, model: FlatModel, ready: Sequence[Running | None], last: jax.Array
     ) -> int:
-        """Samples for the prompts that the last chunk completed."""
-        ready = [
-            s if s and s.prefilled == len(s.request.prompt) and not s.request.token_ids else None
-            for s in slots
-        ]
+        """Samples for the sequences that the last chunk completed."""
         if not any(ready):
             return 0
-        _, sampling, _ = decode_inputs(ready, self.model.config.vocab_size)
-        tokens, logprobs = jax.device_get(programs.first_token(model, last, sampling))
+        state, sampling, _ = decode_inputs(ready, self.model.config.vocab_size)
+        tokens, logprobs = jax.device_get(programs.first_token(model, last, sampling, state.drawn))
         return _deliver(ready, tokens[None], logprobs[None])
 
     def _decode(
@@ -133,16 +167,12 @@ class Engine:
 
 
 def _deliver(slots: Sequence[Running | None], tokens: np.ndarray, logprobs: np.ndarray) -> int:
-    """Gives the requests their tokens [steps, B]. Returns how much budget that settles."""
-    settled = 0
+    """Gives the requests their tokens [steps, B]. Returns how many they took."""
+    taken = 0
     for running, *results in zip(slots, tokens.T.tolist(), logprobs.T.tolist(), strict=True):
-        if running is None or running.request.finish_reason:
-            continue
-        request = running.request
-        budget = request.settings.max_new_tokens - len(request.token_ids)
         for token, logprob in zip(*results, strict=True):
-            request.add(token, logprob)
-            if request.finish_reason:
+            if running is None or running.request.finish_reason:
                 break
-        settled += budget if request.finish_reason else len(tokens)
-    return settled
+            running.request.add(token, logprob)
+            taken += 1
+    return taken

@@ -66,10 +66,13 @@ def prefill(
 
 @jax.jit
 def first_token(
-    model: FlatModel, hidden: jax.Array, sampling: Sampling
+    model: FlatModel, hidden: jax.Array, sampling: Sampling, drawn: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The states [B, hidden] at the prompts' ends -> tokens [B] and their log-probabilities [B]."""
-    return sample(model.build().logits(hidden), sampling, jnp.zeros(len(hidden), jnp.int32))
+    """The states [B, hidden] at a prefill's ends -> tokens [B] and their log-probabilities [B].
+
+    `drawn` [B] counts the tokens that each sequence generated before it was preempted.
+    """
+    return sample(model.build().logits(hidden), sampling, drawn)
 
 
 @jax.jit

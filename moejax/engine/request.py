@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from moejax.completion import Completion
+from moejax.prompts import check_token_ids
 from moejax.text import TextStream
 from moejax_kernels.errors import ArgumentError, MoejaxError, check_integer
 
@@ -22,6 +23,7 @@ class Settings:
     seed: int = 0
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
 
     def __post_init__(self) -> None:
         check_integer("max_new_tokens", self.max_new_tokens, 1)
@@ -37,6 +39,9 @@ class Settings:
         for string in self.stop:
             if not isinstance(string, str) or not string:
                 raise ArgumentError(f"stop must hold strings that are not empty; got {string!r}")
+        check_token_ids(self.stop_token_ids, 2**31, "stop_token_ids")
+        if self.ignore_eos not in (False, True):
+            raise ArgumentError(f"ignore_eos must be true or false; got {self.ignore_eos!r:.60}")
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -54,7 +59,7 @@ def _real(value: Any) -> float:
     )
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Request:
     """`index` and `sample` pick the request's random stream, with the seed."""
 

@@ -4,55 +4,102 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
+from moejax.engine.pages import PagePool, pages_for, prefix_keys
 from moejax.engine.request import Request
 from moejax_models.cache import PAGE_SIZE
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Running:
-    """A request that has a slot: its pages, and how much of its prompt they hold."""
+    """A request that has a slot.
+
+    Attributes:
+        tokens: what it started from: its prompt, and what it generated before any preemption.
+        prefilled: how many of those its pages hold.
+    """
 
     request: Request
+    slot: int
+    tokens: list[int]
     pages: list[int]
-    prefilled: int = 0
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+    prefilled: int
 
 
 class Scheduler:
-    """Admits requests in order, each with all the pages it may need, so none ever runs out."""
+    """Admits requests in order, and gives each the pages for `horizon` more tokens at a time.
 
-    def __init__(self, requests: Iterable[Request], slots: int, pages: int) -> None:
-        self.waiting = collections.deque(requests)
+    When pages run out, the youngest gives its own back and waits to be prefilled again. The oldest
+    always goes on, since any one request fits the cache. Requests are drawn as they are needed.
+    """
+
+    def __init__(self, requests: Iterable[Request], slots: int, pages: int, horizon: int) -> None:
         self.slots: list[Running | None] = [None] * slots
-        self._free = list(range(pages))
+        self._running: list[Running] = []  # Oldest first.
+        self._next: collections.deque[Request] = collections.deque()
+        self._rest, self._pool, self._horizon = iter(requests), PagePool(pages), horizon
+
+    @property
+    def waiting(self) -> bool:
+        if not self._next and (request := next(self._rest, None)):
+            self._next.append(request)
+        return bool(self._next)
+
+    def retire(self) -> list[Request]:
+        """Frees the slots and pages of the requests that have finished, and returns those."""
+        finished = [running for running in self._running if running.request.finish_reason]
+        return list(map(self._remove, finished))
 
     def refill(self) -> bool:
-        """Gives finished requests' slots and pages to waiting ones. Returns whether any runs."""
-        for slot, running in enumerate(self.slots):
-            if running and running.request.finish_reason:
-                self._free += running.pages
-                self.slots[slot] = None
-        while self.waiting and None in self.slots:
-            request = self.waiting[0]
-            needed = pages_for(len(request.prompt) + request.settings.max_new_tokens)
-            if needed > len(self._free):
-                break
-            pages = [self._free.pop() for _ in range(needed)]
-            self.slots[self.slots.index(None)] = Running(self.waiting.popleft(), pages)
-        return any(self.slots)
+        """Makes room for the running to grow, then admits those that fit. Returns whether any runs.
+
+        All of `next_chunk`'s chunks must be computed before this is called again.
+        """
+        for running in self._running:  # Preemption shortens the list from its end.
+            while running.pages and not self._grow(running):
+                self._next.appendleft(self._remove(self._running[-1]))
+        while None in self.slots and self.waiting and self._admit(self._next[0]):
+            self._next.popleft()
+        return bool(self._running)
 
     def next_chunk(self, room: int) -> list[list[int]]:
-        """Takes up to `room` prompt tokens that are not cached yet, and lists them by slot."""
-        chunk = []
-        for running in self.slots:
-            tokens = []
-            if running:
-                end = min(running.prefilled + room, len(running.request.prompt))
-                tokens = running.request.prompt[running.prefilled : end]
-                running.prefilled = end
+        """Takes up to `room` tokens that are not cached yet, and lists them by slot.
+
+        The oldest go first, so a shared page is written no later than the step that reads it.
+        """
+        chunk: list[list[int]] = [[] for _ in self.slots]
+        for running in self._running:
+            tokens = chunk[running.slot] = running.tokens[
+                running.prefilled : running.prefilled + room
+            ]
+            running.prefilled += len(tokens)
             room -= len(tokens)
-            chunk.append(tokens)
         return chunk
+
+    def _pages_due(self, request: Request) -> int:
+        drawn = min(len(request.token_ids) + self._horizon, request.settings.max_new_tokens)
+        return pages_for(len(request.prompt) + drawn)
+
+    def _grow(self, running: Running) -> bool:
+        more = self._pool.take(self._pages_due(running.request) - len(running.pages))
+        running.pages += more or []
+        return more is not None
+
+    def _admit(self, request: Request) -> bool:
+        tokens = request.prompt + request.token_ids
+        keys = prefix_keys(tokens)
+        # The last token is always computed, since the next is sampled from its state.
+        shared = self._pool.find(keys[: (len(tokens) - 1) // PAGE_SIZE])
+        pages = self._pool.take(self._pages_due(request), shared)
+        if pages is None:
+            return False
+        self._pool.name(pages, keys)
+        running = Running(request, self.slots.index(None), tokens, pages, len(shared) * PAGE_SIZE)
+        self.slots[running.slot] = running
+        self._running.append(running)
+        return True
+
+    def _remove(self, running: Running) -> Request:
+        self._running.remove(running)
+        self._pool.release(running.pages)
+        self.slots[running.slot], running.pages = None, []
+        return running.request

@@ -1,0 +1,1 @@
+"""`moejax generate --input --output`: a file of prompts, and a resumable run over it."""
