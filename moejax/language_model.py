@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from moejax import describe, progress, prompts
+from moejax.engine import scoring
 from moejax.engine.engine import Engine
 from moejax.engine.request import Request, Settings, as_tuple
 from moejax.memory import Limits
@@ -97,6 +98,30 @@ class LanguageModel:
         encoded, many = self._encode(prompt, room=0)
         results = [self._engine.logits(ids) for ids in encoded]
         return results if many else results[0]
+
+    def score(self, contexts: Prompt | Sequence[Prompt], continuations: Any) -> Any:
+        """The summed log-probability of each continuation after its context.
+
+        A continuation is a string or token ids. Lists go in pairs, and one context or continuation
+        goes with each of a list. The result is a list of floats, or one if neither is a list.
+        """
+        (firsts, many), (seconds, several) = prompts.split(contexts), prompts.split(continuations)
+        if many and several and len(firsts) != len(seconds):
+            raise ArgumentError(
+                f"score got {len(firsts):,} contexts and {len(seconds):,} continuations"
+            )
+        count, limit, pairs = max(len(firsts), len(seconds)), self._engine.limits.max_context, []
+        for index in range(count):
+            name = f"pair {index}" if many or several else "the pair"
+            texts = firsts[index * many], seconds[index * several]
+            pair = prompts.encode_pair(*texts, self.tokenizer, self.model.config.vocab_size, name)
+            if (length := sum(map(len, pair))) > limit:
+                raise ArgumentError(
+                    f"{name} is too long: it has {length:,} tokens, but max_context is {limit:,}"
+                )
+            pairs.append(pair)
+        sums = scoring.score(self._engine, *zip(*pairs, strict=True))
+        return sums if many or several else sums[0]
 
     def encode(self, prompt: Prompt | Sequence[Prompt]) -> Any:
         """The list of token ids that `generate` would start from."""

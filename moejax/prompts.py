@@ -1,6 +1,8 @@
 """The forms that a prompt may take, and their token ids."""
 
+import itertools
 import numbers
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,6 +39,29 @@ def encode(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int, name: str)
     return check_token_ids(prompt, vocabulary, name)
 
 
+def encode_pair(
+    context: Any, continuation: Any, tokenizer: Tokenizer | None, vocabulary: int, name: str
+) -> tuple[list[int], list[int]]:
+    """The token ids of a context and of its continuation.
+
+    Two strings are tokenized as one text, as the model would have seen them. A token that lies
+    across the join belongs to the continuation.
+    """
+    first = encode(context, tokenizer, vocabulary, f"the context of {name}")
+    name, continuation = f"the continuation of {name}", _plain(continuation)
+    if not isinstance(continuation, str | list) or not continuation:
+        raise ArgumentError(f"{name} must be a string or token ids, and not empty")
+    if isinstance(continuation, list):
+        return first, check_token_ids(continuation, vocabulary, name)
+    if not isinstance(context, str):
+        return first, _tokenize(continuation, tokenizer, name, special=False)
+    whole = encode(context + continuation, tokenizer, vocabulary, name)
+    join = sum(itertools.takewhile(bool, map(operator.eq, first, whole[:-1])))
+    if not join:
+        raise ArgumentError(f"{name} merges with the context's first token; give token ids")
+    return whole[:join], whole[join:]
+
+
 def check_token_ids(ids: Sequence[Any], vocabulary: int, name: str) -> list[int]:
     """`ids` as Python integers. Raises unless all are in the vocabulary."""
     checked = []
@@ -63,7 +88,9 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple | range) else value
 
 
-def _tokenize(prompt: str | list[Any], tokenizer: Tokenizer | None, name: str) -> list[int]:
+def _tokenize(
+    prompt: str | list[Any], tokenizer: Tokenizer | None, name: str, special: bool = True
+) -> list[int]:
     if not isinstance(prompt, str):
         check_messages(prompt, name)
     if tokenizer is None:
@@ -74,7 +101,9 @@ def _tokenize(prompt: str | list[Any], tokenizer: Tokenizer | None, name: str) -
     except UnicodeEncodeError as error:
         raise ArgumentError(f"{name} is not valid Unicode at character {error.start}") from None
     # A chat template writes its own special tokens.
-    return tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+    return tokenizer.encode(
+        text, add_special_tokens=special and isinstance(prompt, str), verbose=False
+    )
 
 
 def check_messages(messages: list[Any], name: str) -> None:

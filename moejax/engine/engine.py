@@ -12,15 +12,13 @@ from moejax import progress
 from moejax.engine import programs
 from moejax.engine.inputs import bucket, decode_inputs, padded, prefill_inputs
 from moejax.engine.pages import pages_for
-from moejax.engine.programs import FlatModel
+from moejax.engine.programs import HEAD_ROWS, FlatModel
 from moejax.engine.request import Request
 from moejax.engine.scheduler import Running, Scheduler
 from moejax.memory import Limits, out_of_memory_named
 from moejax_kernels.errors import MoejaxError
 from moejax_models.cache import Cache
 from moejax_models.decoder import Decoder
-
-_HEAD_ROWS = 256  # Rows of logits that are on the device at once.
 
 
 class Engine:
@@ -71,21 +69,13 @@ class Engine:
         """
         width = min(bucket(count), self.limits.max_batch)
         scheduler = Scheduler(requests, width, self.limits.pages, self.long_trip)
-        with self._in_use() as model:
+        with self.in_use() as model:
             while scheduler.refill():
                 slots = scheduler.slots
-                table = self._page_table([s.pages if s else [] for s in slots])
+                table = self.page_table([s.pages if s else [] for s in slots])
                 if streaming:  # A trip of no steps compiles the loop, so the text never stalls.
                     self._decode(model, slots, table, 0)
-                while any(chunk := scheduler.next_chunk(self.most_chunk)):
-                    lengths = [
-                        s.prefilled if s and new else 0 for s, new in zip(slots, chunk, strict=True)
-                    ]
-                    _, last = self._prefill(model, chunk, lengths, table)
-                    ready = [
-                        s if s and n == len(s.tokens) else None
-                        for s, n in zip(slots, lengths, strict=True)
-                    ]
+                for ready, last in self.prefill_admitted(model, scheduler, table):
                     on_step(slots, self._first_tokens(model, ready, last))
                 # Only the host can show text, see a stop string, or fill an idle slot.
                 watched = streaming or any(s.request.settings.stop for s in slots if s)
@@ -97,20 +87,20 @@ class Engine:
     def logits(self, prompt: list[int]) -> np.ndarray:
         """The logits after each token of a prompt that fits: float32 [tokens, vocabulary]."""
         out = np.empty((len(prompt), self.model.config.vocab_size), np.float32)
-        table = self._page_table([range(pages_for(len(prompt)))])
-        with self._in_use() as model, progress.bar("Computing logits", len(prompt), "tok") as bar:
+        table = self.page_table([range(pages_for(len(prompt)))])
+        with self.in_use() as model, progress.bar("Computing logits", len(prompt), "tok") as bar:
             for start in range(0, len(prompt), self.most_chunk):
                 chunk = prompt[start : start + self.most_chunk]
-                hidden = np.asarray(self._prefill(model, [chunk], [start + len(chunk)], table)[0])
-                for row in range(0, len(chunk), _HEAD_ROWS):
-                    logits = np.asarray(programs.head(model, hidden[row : row + _HEAD_ROWS]))
-                    count = min(_HEAD_ROWS, len(chunk) - row)
+                hidden = np.asarray(self.prefill(model, [chunk], [start + len(chunk)], table)[0])
+                for row in range(0, len(chunk), HEAD_ROWS):
+                    logits = np.asarray(programs.head(model, hidden[row : row + HEAD_ROWS]))
+                    count = min(HEAD_ROWS, len(chunk) - row)
                     out[start + row : start + row + count] = logits[:count]
                     bar.update(count)
         return out
 
     @contextlib.contextmanager
-    def _in_use(self) -> Iterator[FlatModel]:
+    def in_use(self) -> Iterator[FlatModel]:
         """Makes other threads wait, since a call takes every page of the cache for its own."""
         with self._lock, out_of_memory_named():
             if self._busy:
@@ -121,15 +111,24 @@ class Engine:
             finally:
                 self._busy = False
 
-    def _page_table(self, pages: Sequence[Sequence[int]]) -> Any:
+    def page_table(self, pages: Sequence[Sequence[int]]) -> Any:
         return padded(pages, pages_for(self.limits.max_context), 0)
 
-    def _prefill(
+    def prefill(
         self, model: FlatModel, chunk: list[list[int]], lengths: list[int], table: Any
     ) -> list[jax.Array]:
         tokens, batch = prefill_inputs(chunk, lengths, table, self.least_chunk)
         what = f"prefill for {len(tokens)} tokens, batch {len(chunk)}"
         return self._run(what, programs.prefill, model, tokens, batch)
+
+    def prefill_admitted(
+        self, model: FlatModel, scheduler: Scheduler, table: Any
+    ) -> Iterator[tuple[list[Running | None], jax.Array]]:
+        """After each chunk: by slot, the sequences that it completed, and their last states."""
+        while any(chunk := scheduler.next_chunk(self.most_chunk)):
+            taking = [s if new else None for s, new in zip(scheduler.slots, chunk, strict=True)]
+            _, last = self.prefill(model, chunk, [s.prefilled if s else 0 for s in taking], table)
+            yield [s if s and s.prefilled == len(s.tokens) else None for s in taking], last
 
     def _first_tokens(
         self, model: FlatModel, ready: Sequence[Running | None], last: jax.Array

@@ -14,6 +14,7 @@ from moejax_models.cache import Cache
 from moejax_models.decoder import Decoder
 
 MOST_STEPS = 64  # Of one trip through the decode loop.
+HEAD_ROWS = 256  # Rows of logits that are on the device at once.
 
 
 @jax.tree_util.register_dataclass
@@ -79,6 +80,13 @@ def first_token(
 def head(model: FlatModel, hidden: jax.Array) -> jax.Array:
     """Final hidden states [T, hidden] -> logits [T, vocabulary]."""
     return model.build().logits(hidden)
+
+
+@jax.jit
+def logprobs(model: FlatModel, hidden: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The log-probabilities [T] of `tokens` [T] after the final hidden states [T, hidden]."""
+    logits = model.build().logits(hidden)
+    return jnp.take_along_axis(logits, tokens[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
 
 
 @functools.partial(jax.jit, donate_argnames="cache")

@@ -1,0 +1,89 @@
+"""Sums the log-probabilities of continuations, with one prefill for each distinct context.
+
+A context keeps its slot while its continuations take turns on the pages behind it.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from moejax import progress
+from moejax.engine import programs
+from moejax.engine.engine import Engine
+from moejax.engine.inputs import bucket
+from moejax.engine.programs import HEAD_ROWS, FlatModel
+from moejax.engine.request import Request, Settings
+from moejax.engine.scheduler import Scheduler
+from moejax_kernels.errors import MoejaxError
+
+Target = tuple[int, int, int]  # A row of hidden states, the token after it, and that one's pair.
+
+
+def score(
+    engine: Engine, contexts: Sequence[list[int]], continuations: Sequence[list[int]]
+) -> list[float]:
+    """A sum for each pair. Neither part may be empty, and together they must fit the context."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for pair, context in enumerate(contexts):
+        groups.setdefault(tuple(context), []).append(pair)
+    pairs_of = {}
+    for pairs in groups.values():
+        room = Settings(max_new_tokens=max(len(continuations[pair]) for pair in pairs))
+        pairs_of[Request(contexts[pairs[0]], room)] = pairs
+    limits, sums = engine.limits, np.zeros(len(contexts))
+    width = min(bucket(len(groups)), limits.max_batch)
+    scheduler = Scheduler(pairs_of, width, limits.pages, horizon=limits.max_context)
+
+    with engine.in_use() as model, progress.bar("Scoring", len(contexts), "pair") as bar:
+        while scheduler.refill():
+            slots = scheduler.slots
+            table = engine.page_table([s.pages if s else [] for s in slots])
+            for ready, last in engine.prefill_admitted(model, scheduler, table):
+                ended = [
+                    (s.slot, pair) for s in filter(None, ready) for pair in pairs_of[s.request]
+                ]
+                _add(model, np.asarray(last), [(i, continuations[p][0], p) for i, p in ended], sums)
+            longer = [
+                [p for p in pairs_of[s.request] if continuations[p][1:]] if s else [] for s in slots
+            ]
+            for turn in itertools.zip_longest(*longer):
+                tokens = [[] if pair is None else continuations[pair] for pair in turn]
+                for spans in _spans([max(len(t) - 1, 0) for t in tokens], engine.most_chunk):
+                    chunk, lengths, targets = [], [], list[Target]()
+                    for pair, own, span in zip(turn, tokens, spans, strict=True):
+                        chunk.append([own[at] for at in span])
+                        lengths.append(len(contexts[pair]) + span.stop if span else 0)
+                        targets += [
+                            (row, own[at + 1], pair) for row, at in enumerate(span, len(targets))
+                        ]
+                    hidden, _ = engine.prefill(model, chunk, lengths, table)
+                    _add(model, np.asarray(hidden), targets, sums)
+            for running in filter(None, slots):
+                running.request.finish_reason = "length"
+            bar.update(sum(len(pairs_of[request]) for request in scheduler.retire()))
+    if not np.isfinite(sums).all():
+        raise MoejaxError(
+            "the model's logits are not finite; check its weights for NaN or infinity"
+        )
+    return sums.tolist()
+
+
+def _spans(lengths: Sequence[int], room: int) -> Iterator[list[range]]:
+    """Cuts sequences of `lengths` into chunks of up to `room` tokens, with a range for each."""
+    starts = list(itertools.accumulate(lengths, initial=0))
+    for first in range(0, starts[-1], room):
+        yield [
+            range(max(first - start, 0), min(first + room, end) - start)
+            for start, end in itertools.pairwise(starts)
+        ]
+
+
+def _add(model: FlatModel, hidden: np.ndarray, targets: Sequence[Target], sums: np.ndarray) -> None:
+    """Adds each target's log-probability, after its row of `hidden` [T, H], to its pair's sum."""
+    for first in range(0, len(targets), HEAD_ROWS):
+        rows, tokens, pairs = np.array(targets[first : first + HEAD_ROWS], np.int32).T
+        rows, tokens = (np.resize(a, bucket(len(pairs), 16)) for a in (rows, tokens))
+        np.add.at(
+            sums, pairs, np.asarray(programs.logprobs(model, hidden[rows], tokens))[: len(pairs)]
+        )
