@@ -17,7 +17,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2
 
-# Real Granite against transformers, and installs from a wheel and from git. Installs PyTorch.
+# Real Granite against transformers, installs, benchmarks and long runs. Installs PyTorch.
 test-slow: $(VENV)/.installed
 	$(BIN)/pip install -q -e ".[oracle]"
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -m slow -rP --show-capture=stdout

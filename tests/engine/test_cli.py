@@ -28,6 +28,7 @@ def command(tmp_path, *args):
     return subprocess.run([sys.executable, "-m", "moejax", *args], env=env, capture_output=True)
 
 
+@pytest.mark.slow
 def test_generate_prints_the_librarys_text_and_keeps_compiled_programs(tmp_path):
     flags = ["--dtype", "float32", "--temperature", "3", "--top-k", "50", "--seed", "4"]
     result = command(tmp_path, "generate", GRANITE, "--prompt", "Hi", "--chat", *flags)
@@ -65,6 +66,7 @@ def test_info_says_when_a_model_does_not_fit():
     assert "does not fit" in text
 
 
+@pytest.mark.slow
 def test_bench_moe(monkeypatch):
     monkeypatch.setitem(moe.SHAPES, "small", ((8, 512, 512), 2))
     flags = ("bench", "moe", "--shape", "small", "--tokens", 1, "--tokens", 512)
@@ -92,6 +94,7 @@ def test_skewed_routing_gives_a_tenth_of_the_experts_half_of_the_choices(count, 
         assert np.sort(loads)[-hot:].sum() / loads.sum() == pytest.approx(0.5, abs=0.02)
 
 
+@pytest.mark.slow
 def test_bench_msa_and_mla():
     prefill, decode = map(
         json.loads, run("bench", "msa", "--length", 130, "--batch", 1, "--json").splitlines()
@@ -111,6 +114,7 @@ def test_convert(tmp_path):
     assert "matrices in bfloat16\n" in run("info", tmp_path)
 
 
+@pytest.mark.slow
 def test_bench_model():
     sizes = ("--layers", 1, "--batch", 1, "--context", 16, "--prompt-tokens", 16, "--new-tokens", 8)
     text = run("bench", "model", "--preset", "granite-1b-a400m", *sizes, "--json")

@@ -70,6 +70,7 @@ def test_no_page_leaks_and_none_is_written_while_another_sequence_holds_it(seed)
     assert len(admissions) > 25  # Some were preempted.
 
 
+@pytest.mark.slow
 def test_shared_prefixes_and_preemption_change_no_result(monkeypatch):
     """In MiniMax-M3, whose index keys must travel with their pages. The cache has five."""
     lm = tiny.load("m3", cache_bytes=5 * tiny.load("m3")._engine.limits.page_bytes)
