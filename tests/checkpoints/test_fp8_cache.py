@@ -53,6 +53,7 @@ def test_a_scale_must_be_positive(tmp_path):
         with_scales(tmp_path, {"k_scale": 0})
 
 
+@pytest.mark.slow
 def test_decode_follows_prefill_in_a_sparse_model():
     lm, prompt = tiny.load("m3", kv_cache="fp8"), tiny.expected("m3")["prompt"].tolist()
     out = lm.generate(prompt, max_new_tokens=8, ignore_eos=True)

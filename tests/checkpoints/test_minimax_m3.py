@@ -20,6 +20,7 @@ def worst(lm, want):
 
 
 @pytest.mark.parametrize("name", ["m3", "m3-mxfp8"])
+@pytest.mark.slow
 def test_prefill_chunks_and_decode(name, monkeypatch):
     lm, want = tiny.load(name, **EXACT), tiny.expected(name)
     assert worst(lm, want) < 1e-4

@@ -92,6 +92,7 @@ def test_the_config_alone_gives_the_size(name):
 
 
 @pytest.mark.parametrize("name", ["mistral", "gpt-oss"])
+@pytest.mark.slow
 def test_chunks_batches_bfloat16_and_an_fp8_cache(name, monkeypatch):
     lm, want = load(name, activations="unquantized"), tiny.expected(f"published/{name}")
     monkeypatch.setattr(lm._engine, "most_chunk", 32)

@@ -126,6 +126,7 @@ for folder in sys.argv[1:]:
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 class TestFailures:
+    @pytest.mark.slow
     def test_a_killed_save(self, saved, tmp_path):
         kill = "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)"
         for folder in (saved, tmp_path / "new"):

@@ -47,6 +47,7 @@ def test_a_prompt_gives_the_same_tokens_alone_and_in_a_batch(lm):
         np.testing.assert_allclose(together.logprobs, single.logprobs, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_requests_wait_for_slots_and_pages_and_keep_their_streams(lm):
     batch, settings = prompts(5, 200, 9, 120, 14, 3, 7), {"stop_token_ids": range(0, 256, 16)}
     cramped = tiny.load(max_batch=2, cache_bytes=3 * 128 * 768)  # Three pages.

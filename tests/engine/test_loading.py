@@ -45,6 +45,7 @@ def test_random_models_are_seeded():
         moejax.random("qwen3-30b-a3b", layers=49)
 
 
+@pytest.mark.slow
 def test_folded_scales_keep_the_weights_and_survive_saving(tmp_path):
     exact, folded = (
         tiny.load("m3-mxfp8", activations="unquantized", fold_scales=fold) for fold in (False, True)
