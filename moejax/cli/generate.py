@@ -10,7 +10,6 @@ import moejax
 from moejax.cli import flags
 from moejax.cli.output import write
 from moejax.engine.request import Settings
-from moejax.runs.run import run_file
 from moejax_kernels.errors import ArgumentError, check_integer
 
 
@@ -90,6 +89,8 @@ def generate(
         "trust_remote_code": trust_remote_code,
     }
     if input and output:
+        from moejax.runs.run import run_file  # Its lock needs POSIX, which the rest does not.
+
         files = input.expanduser(), output.expanduser()
         return run_file(model, options, *files, settings=settings, samples=samples, chat=chat)
     lm = moejax.load(model, **options)
