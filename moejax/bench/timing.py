@@ -58,9 +58,8 @@ class Rounds:
 
     def _rounds_in(self, seconds: float) -> int:
         rounds = 1
-        for _ in range(
-            2
-        ):  # The first guess is low, since starting a round costs more than it does.
+        # Twice: the first guess is low, since starting a round costs more than it does.
+        for _ in range(2):
             rounds = max(1, round(rounds * seconds / self._seconds(rounds)))
         return rounds
 

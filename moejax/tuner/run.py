@@ -83,7 +83,7 @@ class _Trials:
         plan = search(self.case, others, measure)
         if measure(plan) == math.inf:
             raise BackendError(f"no kernel gave a right result for {self.label()}")
-        # A win in brief timings may be luck. This fails, too, if a candidate broke the GPU.
+        # A win in brief timings may be luck.
         plan = min((p for p in (untuned, plan) if measure(p) < math.inf), key=in_full)
         return Entry(plan, round(in_full(plan), 1)), round(in_full(untuned), 1)
 

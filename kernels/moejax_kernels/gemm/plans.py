@@ -10,10 +10,8 @@ from moejax_kernels.gemm import Numerics, numerics_of
 from moejax_kernels.quantized import GROUP, Weight
 
 BACKEND_OF = {"vector": "triton", "tile": "triton", "mosaic": "mosaic", "xla": "xla"}
-_SHARED_BYTES = {
-    90: 220_000,
-    100: 220_000,
-}  # For a program's loads; on other GPUs, `_LEAST_SHARED`.
+# For a program's loads, by compute capability; on other GPUs, `_LEAST_SHARED`.
+_SHARED_BYTES = {90: 220_000, 100: 220_000}
 _LEAST_SHARED = 96_000
 
 
