@@ -1,6 +1,7 @@
 """Pieces that several Triton GEMM kernels share."""
 
 import math
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
@@ -9,7 +10,8 @@ from moejax_kernels import minifloats, quantized, rounding
 from moejax_kernels.gemm.triton_packed import RESTORE, widen
 from moejax_kernels.swiglu import Swiglu
 
-Pointers = tuple[tl.tensor, ...]  # To the arrays of a `Matrix` or of `Rows`, in their order.
+# To the arrays of a `Matrix` or of `Rows`, in their order. Newer Triton refuses a Python type here.
+Pointers: TypeAlias = tl.tuple
 
 GROUP = tl.constexpr(quantized.GROUP)
 AWAIT_PRODUCTS = tl.constexpr("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;")
