@@ -19,7 +19,7 @@ test: $(VENV)/.installed
 
 # Real Granite against transformers, installs, benchmarks and long runs. Installs PyTorch.
 test-slow: $(VENV)/.installed
-	$(BIN)/pip install -q -e ".[oracle]"
+	$(BIN)/pip install -q -e ".[eval,oracle]"
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -m slow -rP --show-capture=stdout
 
 lint: $(VENV)/.installed

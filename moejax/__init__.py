@@ -1,8 +1,21 @@
 """Run and study Mixture-of-Experts language models in JAX. See docs/python.md."""
 
 from moejax.completion import Completion
+from moejax.evals.comparison import Comparison, compare
+from moejax.evals.evaluation import Evaluation
+from moejax.evals.run import evaluate
 from moejax.language_model import LanguageModel
 from moejax.loading import load, random
 from moejax_kernels.errors import MoejaxError
 
-__all__ = ["Completion", "LanguageModel", "MoejaxError", "load", "random"]
+__all__ = [
+    "Comparison",
+    "Completion",
+    "Evaluation",
+    "LanguageModel",
+    "MoejaxError",
+    "compare",
+    "evaluate",
+    "load",
+    "random",
+]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from moejax import describe, progress, prompts
@@ -33,8 +33,9 @@ class LanguageModel:
         limits: Limits,
         tokenizer: Tokenizer | None = None,
         eos_token_ids: Sequence[int] = (),
+        origin: Mapping[str, Any] | None = None,
     ) -> None:
-        self._name, self._engine = name, Engine(model, limits)
+        self._name, self._engine, self._origin = name, Engine(model, limits), dict(origin or {})
         self._tokenizer, self._eos_token_ids = tokenizer, tuple(eos_token_ids)
 
     @property
@@ -120,7 +121,7 @@ class LanguageModel:
                     f"{name} is too long: it has {length:,} tokens, but max_context is {limit:,}"
                 )
             pairs.append(pair)
-        sums = scoring.score(self._engine, *zip(*pairs, strict=True))
+        sums = scoring.score(self._engine, *zip(*pairs, strict=True)).sums.tolist()
         return sums if many or several else sums[0]
 
     def encode(self, prompt: Prompt | Sequence[Prompt]) -> Any:
@@ -190,9 +191,18 @@ def engine_of(lm: LanguageModel) -> Engine:
     return lm._engine
 
 
+def origin_of(lm: LanguageModel) -> dict[str, Any]:
+    """Where the weights came from, and what was done to them while loading."""
+    return {"source": lm._name, **lm._origin}
+
+
+def encode_to_fit(lm: LanguageModel, prompt: Prompt, name: str, room: int) -> list[int]:
+    """A prompt's ids. Raises, calling it `name`, unless they leave `room` in the context."""
+    return lm._ids(prompt, name, room)
+
+
 def make_request(
-    lm: LanguageModel, prompt: Prompt, settings: Settings, index: int, sample: int
+    lm: LanguageModel, ids: list[int], settings: Settings, index: int, sample: int
 ) -> Request:
-    """Raises if this model cannot take the prompt or the settings."""
-    ids = lm._ids(prompt, "the prompt", settings.max_new_tokens)
+    """Raises if this model cannot take the settings."""
     return lm._request(ids, settings, index, sample)

@@ -79,7 +79,13 @@ def load(
     plan = Plan.make(config, precision, lambda spec: found[spec.name].like, options, wanted)
     memory.check_fits(plan.outline, plan.limits.cache_bytes)
     model = plan.build("Loading weights", lambda s: precision.convert(s, found[s.name].read()))
-    return LanguageModel(os.fspath(source), model, plan.limits, tokenizer, eos_token_ids)
+    origin = {
+        "commit": checkpoint.files.commit,
+        "exclude": list(precision.exclude),
+        "fold_scales": fold_scales,
+        "top_blocks": top_blocks,
+    }
+    return LanguageModel(os.fspath(source), model, plan.limits, tokenizer, eos_token_ids, origin)
 
 
 def random(

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from moejax_checkpoints.files import Files
 from moejax_checkpoints.tokenizer import Tokenizer
 from moejax_kernels.quantized import Weight
 from moejax_models.config import ModelConfig
@@ -21,6 +22,7 @@ class Pending:
 class Checkpoint(Protocol):
     """Opening one reads and checks its small config files alone."""
 
+    files: Files
     config: ModelConfig
     formats: set[str]  # The quantized ones that it declares.
 

@@ -44,11 +44,15 @@ class Files:
             _download(source, revision, [CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, MANIFEST]), source
         )
 
+    @property
+    def commit(self) -> str | None:
+        """On the Hub, the one that every file comes from. The folder is named for it."""
+        return None if self.repository is None else self.folder.name
+
     def fetch(self, patterns: Sequence[str]) -> None:
         """Downloads the matching files, if the checkpoint is on the Hub."""
         if self.repository is not None:
-            # The folder is named for its commit, so every file comes from the same one.
-            _download(self.repository, self.folder.name, patterns)
+            _download(self.repository, self.commit, patterns)
 
     def read_text(self, name: str) -> str:
         """A text file in any Unicode encoding, with newlines as Python has them."""

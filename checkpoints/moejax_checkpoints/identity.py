@@ -19,8 +19,8 @@ def identify(source: str | os.PathLike[str], revision: str | None) -> str:
     Records of runs hold this, so it must stay the same from release to release.
     """
     files, digest = Files.find(source, revision), hashlib.sha256()
-    if files.repository is not None:
-        return files.folder.name
+    if files.commit:
+        return files.commit
     patterns = [MANIFEST] if files.has(MANIFEST) else _PATTERNS  # A save names its data at random.
     try:
         for path in sorted({path for pattern in patterns for path in files.folder.glob(pattern)}):

@@ -23,7 +23,7 @@ class Published:
     """A `Checkpoint`."""
 
     def __init__(self, files: Files) -> None:
-        self._files = files
+        self.files = files
         self._settings, self._family = families.identify(files)
         self._convention = conventions.read(self._settings, files, self._family.prefix)
         self.formats = {scheme.format for scheme in self._convention.schemes}
@@ -32,13 +32,13 @@ class Published:
     def eos_token_ids(self) -> list[int]:
         """generation_config.json's, or else the config's."""
         name = "generation_config.json"
-        self._files.fetch([name])
-        generation = self._files.settings(name) if self._files.has(name) else Settings({})
+        self.files.fetch([name])
+        generation = self.files.settings(name) if self.files.has(name) else Settings({})
         places = (generation, self._settings, self._settings.section("text_config"))
         return next(filter(None, (place.integers("eos_token_id") for place in places)), [])
 
     def tokenizer(self, trust_remote_code: bool) -> Tokenizer | None:
-        return load_tokenizer(self._files, trust_remote_code, kimi=self.config.family == "kimi-k2")
+        return load_tokenizer(self.files, trust_remote_code, kimi=self.config.family == "kimi-k2")
 
     def expected(self, spec: WeightSpec) -> Weight | None:
         if spec.role != "matrix":
@@ -61,7 +61,7 @@ class Published:
 
     def _finder(self) -> Finder:
         family = self._family
-        tensors = list_tensors(self._files.shards(family.stem))
+        tensors = list_tensors(self.files.shards(family.stem))
         prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
         # DeepSeek's layers for multi-token prediction follow the model's own.
         text = self._settings.text()

@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 import typer
 
-from moejax.cli import bench, convert, generate, info, tune
-from moejax.cli.output import plain
+from moejax.cli import bench, compare, convert, evaluate, generate, info, tune
+from moejax.terminal import plain
 from moejax_kernels.errors import MoejaxError
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(generate.generate)
+app.command("eval")(evaluate.evaluate)
+app.command()(compare.compare)
 app.command()(info.info)
 app.command()(convert.convert)
 app.command()(tune.tune)

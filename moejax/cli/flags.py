@@ -1,6 +1,9 @@
 """The flags that several commands share. They are `moejax.load`'s arguments with dashes."""
 
-from typing import Annotated
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -42,3 +45,41 @@ def parse_backend(flag: str) -> str | dict[str, str]:
 
 def parse_top_blocks(flag: str | None) -> int | str | None:
     return int(flag) if flag is not None and flag.isdecimal() else flag
+
+
+def _load_options(
+    dtype: Dtype = "bfloat16",
+    quantize: Quantize = None,
+    exclude: Exclude = None,
+    fold_scales: FoldScales = False,
+    activations: Activations = "auto",
+    kv_cache: KvCache = "auto",
+    top_blocks: TopBlocks = None,
+    backend: Backend = "auto",
+    tuning: Tuning = None,
+    max_context: MaxContext = None,
+    max_batch: MaxBatch = None,
+    cache_bytes: CacheBytes = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> dict[str, Any]:
+    return locals() | {
+        "exclude": exclude or (),
+        "top_blocks": parse_top_blocks(top_blocks),
+        "backend": parse_backend(backend),
+    }
+
+
+def with_load_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command all of `load`'s flags, which it gets as `options`, ready for `load`."""
+    own, shared = (inspect.signature(f).parameters for f in (command, _load_options))
+    parameters = [p for p in (*own.values(), *shared.values()) if p.name != "options"]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        options = _load_options(**{name: given.pop(name) for name in shared})
+        command(options, **given)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

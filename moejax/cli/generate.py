@@ -13,7 +13,9 @@ from moejax.engine.request import Settings
 from moejax_kernels.errors import ArgumentError, check_integer
 
 
+@flags.with_load_flags
 def generate(
+    options: dict[str, Any],
     model: Annotated[str, Argument(help="A Hub id or a folder.")],
     prompt: Annotated[str | None, Option(help="The text to continue.")] = None,
     input: Annotated[
@@ -38,20 +40,6 @@ def generate(
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Go on past the model's own end.")
     ] = False,
-    dtype: flags.Dtype = "bfloat16",
-    quantize: flags.Quantize = None,
-    exclude: flags.Exclude = None,
-    fold_scales: flags.FoldScales = False,
-    activations: flags.Activations = "auto",
-    kv_cache: flags.KvCache = "auto",
-    top_blocks: flags.TopBlocks = None,
-    backend: flags.Backend = "auto",
-    tuning: flags.Tuning = None,
-    max_context: flags.MaxContext = None,
-    max_batch: flags.MaxBatch = None,
-    cache_bytes: flags.CacheBytes = None,
-    revision: flags.Revision = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
 ) -> None:
     """Continue a prompt, and stream the text to stdout; or run a file of prompts."""
     # Checked first, since the model may take minutes to load.
@@ -72,22 +60,6 @@ def generate(
         stop_token_ids=tuple(stop_token_ids or ()),
         ignore_eos=ignore_eos,
     )
-    options: dict[str, Any] = {
-        "dtype": dtype,
-        "quantize": quantize,
-        "exclude": exclude or (),
-        "fold_scales": fold_scales,
-        "activations": activations,
-        "kv_cache": kv_cache,
-        "top_blocks": flags.parse_top_blocks(top_blocks),
-        "backend": flags.parse_backend(backend),
-        "tuning": tuning,
-        "max_context": max_context,
-        "max_batch": max_batch,
-        "cache_bytes": cache_bytes,
-        "revision": revision,
-        "trust_remote_code": trust_remote_code,
-    }
     if input and output:
         from moejax.runs.run import run_file  # Its lock needs POSIX, which the rest does not.
 

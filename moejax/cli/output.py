@@ -1,7 +1,6 @@
 """Writes results to stdout."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable
 
@@ -11,13 +10,7 @@ from rich.table import Table
 
 from moejax import progress
 from moejax.bench import Row
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def plain(text: str) -> str:
-    """Spells out control characters but tab and newline, which a terminal would obey."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+from moejax.terminal import plain
 
 
 def write(text: str) -> None:

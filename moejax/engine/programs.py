@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moejax.engine.sampling import Sampling, sample
+from moejax.engine.sampling import Sampling, logprobs_of, sample
 from moejax_kernels import RaggedBatch
 from moejax_models.cache import Cache
 from moejax_models.decoder import Decoder
@@ -83,10 +83,10 @@ def head(model: FlatModel, hidden: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def logprobs(model: FlatModel, hidden: jax.Array, tokens: jax.Array) -> jax.Array:
-    """The log-probabilities [T] of `tokens` [T] after the final hidden states [T, hidden]."""
+def judge(model: FlatModel, hidden: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The log-probabilities [T] of `tokens` [T] after `hidden` [T, H], and which are likeliest."""
     logits = model.build().logits(hidden)
-    return jnp.take_along_axis(logits, tokens[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
+    return logprobs_of(tokens, logits), logits.argmax(1) == tokens
 
 
 @functools.partial(jax.jit, donate_argnames="cache")

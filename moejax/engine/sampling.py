@@ -43,8 +43,12 @@ def sample(logits: jax.Array, sampling: Sampling, draws: jax.Array) -> tuple[jax
     # Only the work that some row needs is done.
     needs = random.any().astype(jnp.int32) + truncated.any()
     tokens = lax.switch(needs, [lambda: best, lambda: draw(False), lambda: draw(True)])
-    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
-    return tokens, chosen - jax.nn.logsumexp(logits, axis=1)
+    return tokens, logprobs_of(tokens, logits)
+
+
+def logprobs_of(tokens: jax.Array, logits: jax.Array) -> jax.Array:
+    """The log-probabilities [B] of `tokens` [B] under `logits` [B, V]."""
+    return jnp.take_along_axis(logits, tokens[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
 
 
 def _key(stream: jax.Array, draw: jax.Array) -> jax.Array:

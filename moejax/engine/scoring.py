@@ -5,7 +5,9 @@ A context keeps its slot while its continuations take turns on the pages behind 
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from moejax import progress
@@ -20,10 +22,17 @@ from moejax_kernels.errors import MoejaxError
 Target = tuple[int, int, int]  # A row of hidden states, the token after it, and that one's pair.
 
 
+class Scores(NamedTuple):
+    """For each pair: its summed log-probability, and whether greedy decoding would give it."""
+
+    sums: np.ndarray
+    greedy: np.ndarray
+
+
 def score(
     engine: Engine, contexts: Sequence[list[int]], continuations: Sequence[list[int]]
-) -> list[float]:
-    """A sum for each pair. Neither part may be empty, and together they must fit the context."""
+) -> Scores:
+    """Neither part of a pair may be empty, and together they must fit the context."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for pair, context in enumerate(contexts):
         groups.setdefault(tuple(context), []).append(pair)
@@ -31,7 +40,7 @@ def score(
     for pairs in groups.values():
         room = Settings(max_new_tokens=max(len(continuations[pair]) for pair in pairs))
         pairs_of[Request(contexts[pairs[0]], room)] = pairs
-    limits, sums = engine.limits, np.zeros(len(contexts))
+    limits, out = engine.limits, Scores(np.zeros(len(contexts)), np.ones(len(contexts), bool))
     width = min(bucket(len(groups)), limits.max_batch)
     scheduler = Scheduler(pairs_of, width, limits.pages, horizon=limits.max_context)
 
@@ -43,7 +52,7 @@ def score(
                 ended = [
                     (s.slot, pair) for s in filter(None, ready) for pair in pairs_of[s.request]
                 ]
-                _add(model, np.asarray(last), [(i, continuations[p][0], p) for i, p in ended], sums)
+                _add(model, np.asarray(last), [(i, continuations[p][0], p) for i, p in ended], out)
             longer = [
                 [p for p in pairs_of[s.request] if continuations[p][1:]] if s else [] for s in slots
             ]
@@ -58,15 +67,15 @@ def score(
                             (row, own[at + 1], pair) for row, at in enumerate(span, len(targets))
                         ]
                     hidden, _ = engine.prefill(model, chunk, lengths, table)
-                    _add(model, np.asarray(hidden), targets, sums)
+                    _add(model, np.asarray(hidden), targets, out)
             for running in filter(None, slots):
                 running.request.finish_reason = "length"
             bar.update(sum(len(pairs_of[request]) for request in scheduler.retire()))
-    if not np.isfinite(sums).all():
+    if not np.isfinite(out.sums).all():
         raise MoejaxError(
             "the model's logits are not finite; check its weights for NaN or infinity"
         )
-    return sums.tolist()
+    return out
 
 
 def _spans(lengths: Sequence[int], room: int) -> Iterator[list[range]]:
@@ -79,11 +88,11 @@ def _spans(lengths: Sequence[int], room: int) -> Iterator[list[range]]:
         ]
 
 
-def _add(model: FlatModel, hidden: np.ndarray, targets: Sequence[Target], sums: np.ndarray) -> None:
+def _add(model: FlatModel, hidden: np.ndarray, targets: Sequence[Target], out: Scores) -> None:
     """Adds each target's log-probability, after its row of `hidden` [T, H], to its pair's sum."""
     for first in range(0, len(targets), HEAD_ROWS):
         rows, tokens, pairs = np.array(targets[first : first + HEAD_ROWS], np.int32).T
         rows, tokens = (np.resize(a, bucket(len(pairs), 16)) for a in (rows, tokens))
-        np.add.at(
-            sums, pairs, np.asarray(programs.logprobs(model, hidden[rows], tokens))[: len(pairs)]
-        )
+        logprobs, greedy = jax.device_get(programs.judge(model, hidden[rows], tokens))
+        np.add.at(out.sums, pairs, logprobs[: len(pairs)])
+        np.logical_and.at(out.greedy, pairs, greedy[: len(pairs)])

@@ -2,15 +2,12 @@
 
 import dataclasses
 import difflib
-import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moejax import prompts
+from moejax import files, prompts
 from moejax.engine.request import Settings, as_tuple
-from moejax_checkpoints.errors import brief
 from moejax_kernels.errors import ArgumentError, check_integer
 
 _PROMPTS = {"prompt": "a string", "messages": "a list of messages", "token_ids": "a list of ids"}
@@ -52,36 +49,10 @@ def read_items(
 
 
 def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    text, place = _read_text(path), ""
-    lines = [(n, line) for n, line in enumerate(re.split("\r\n|\r|\n", text), 1) if line.strip()]
-    if path.suffix.lower() == ".txt":
-        yield from ((f"line {number}", {"prompt": line}) for number, line in lines)
-        return
-    try:
-        if text.lstrip().startswith("["):
-            yield from ((f"item {n}", fields) for n, fields in enumerate(json.loads(text), 1))
-            return
-        for number, line in lines:
-            place = f"line {number}"
-            yield place, json.loads(line.removeprefix("\ufeff"))  # As files joined by `cat` have.
-    except json.JSONDecodeError as error:
-        raise ArgumentError(
-            f"{path}, {place or f'line {error.lineno}'}: not JSON ({error.msg}, at column "
-            f"{error.colno}). A file of plain prompts must be named .txt"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise ArgumentError(f"{path}, {place or 'the array'}: {brief(error)}") from None
-
-
-def _read_text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise ArgumentError(f"{path}, line {line}: not {error.encoding.upper()}") from None
+    if path.suffix.lower() != ".txt":
+        return files.read_records(path, ". A file of plain prompts must be named .txt")
+    lines = files.numbered_lines(files.read_text(path))
+    return ((place, {"prompt": line}) for place, line in lines)
 
 
 def _item(

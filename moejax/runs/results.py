@@ -3,19 +3,15 @@
 import contextlib
 import fcntl
 import json
-import os
-import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from moejax.files import flush, json_line, replacing
 from moejax_kernels.errors import ArgumentError
 
 VERSION = 1
 Key = tuple[str | int, int]  # An id and a sample.
-# Legal in JSON, but some readers end a line there, or a terminal obeys them.
-_AWKWARD = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
 class Results:
@@ -46,28 +42,20 @@ class Results:
         )
 
     def add(self, key: Key, fields: Mapping[str, Any]) -> None:
-        text = json.dumps({"id": key[0], "sample": key[1], **fields}, ensure_ascii=False)
-        text = _AWKWARD.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-        line = text.encode(errors="backslashreplace") + b"\n"
+        line = json_line({"id": key[0], "sample": key[1], **fields})
         with self.path.open("ab") as file:
             self.done[key] = file.tell(), len(line)
             file.write(line)
 
     def tidy(self) -> None:
         """Replaces the file, in one step, by its finished lines in the order of the input."""
-        draft, places = self.path.with_name(f".{self.path.name}.draft"), {}
-        try:
-            with self.path.open("rb") as old, draft.open("wb") as new:
-                for key in filter(self.done.__contains__, self._keys):
-                    old.seek(self.done[key][0])
-                    line = old.read(self.done[key][1]).removeprefix(b"\xef\xbb\xbf").strip() + b"\n"
-                    places[key] = new.tell(), len(line)
-                    new.write(line)
-                _flush(new)
-            shutil.copymode(self.path, draft)
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        places = {}
+        with self.path.open("rb") as old, replacing(self.path) as new:
+            for key in filter(self.done.__contains__, self._keys):
+                old.seek(self.done[key][0])
+                line = old.read(self.done[key][1]).removeprefix(b"\xef\xbb\xbf").strip() + b"\n"
+                places[key] = new.tell(), len(line)
+                new.write(line)
         self.done = places
 
 
@@ -92,7 +80,7 @@ def open_results(path: Path, keys: Sequence[Key], run: Mapping[str, Any]) -> Ite
             else:
                 file.truncate()
                 file.write(json.dumps({"version": VERSION, **run}, indent=1).encode() + b"\n")
-                _flush(file)
+                flush(file)
             yield Results(path, keys)
     except BlockingIOError:
         raise ArgumentError(f"another run is writing {path}") from None
@@ -118,8 +106,3 @@ def _check_same(text: bytes, run: Mapping[str, Any], record: Path, path: Path) -
 
 def _has_text(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
-
-
-def _flush(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())

@@ -10,7 +10,7 @@ from typing import Any
 
 from moejax import progress
 from moejax.engine.request import Request, Settings
-from moejax.language_model import LanguageModel, engine_of, make_request
+from moejax.language_model import LanguageModel, encode_to_fit, engine_of, make_request
 from moejax.loading import load
 from moejax.runs.prompt_file import Item, read_items
 from moejax.runs.results import Results, open_results
@@ -58,11 +58,13 @@ def _generate(lm: LanguageModel, items: Sequence[Item], results: Results, count:
 
     def requests() -> Iterator[Request]:
         for index, item in enumerate(items):
+            ids, room = list[int](), item.settings.max_new_tokens
             for sample in range(item.samples):
                 if (item.id, sample) in results.done:
                     continue
                 try:
-                    request = make_request(lm, item.prompt, item.settings, index, sample)
+                    ids = ids or encode_to_fit(lm, item.prompt, "the prompt", room)
+                    request = make_request(lm, ids, item.settings, index, sample)
                 except ArgumentError as error:
                     fields: dict[str, Any] = {
                         "text": None,

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from moejax.files import replacing
 from moejax_kernels import TuningTable
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.gemm.choosing import check_tuning
@@ -27,16 +28,9 @@ def read_table(path: str | os.PathLike[str] | None) -> TuningTable | None:
 def write_table(path: Path, table: TuningTable) -> None:
     """Replaces the file in one step, so that an interruption leaves the old table or the new."""
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(table.to_json())
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path, str(os.getpid())) as file:
+            file.write(table.to_json().encode())
     except OSError as error:
         raise ArgumentError(f"cannot write the tuning table {path}: {error.strerror}") from None

@@ -81,7 +81,8 @@ class _Trials:
         others = [Plan(b) for b in ranked if b == "mosaic" or b == ranked[0] == "xla"]
         measure = functools.cache(self.measure)
         plan = search(self.case, others, measure)
-        if measure(plan) == math.inf:
+        # Run once more, since a candidate that broke the GPU would have failed all after it.
+        if measure(plan) == math.inf or self.measure(plan) == math.inf:
             raise BackendError(f"no kernel gave a right result for {self.label()}")
         # A win in brief timings may be luck.
         plan = min((p for p in (untuned, plan) if measure(p) < math.inf), key=in_full)

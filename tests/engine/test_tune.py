@@ -159,6 +159,20 @@ def test_candidates_that_fail_or_are_wrong_or_unsteady_are_left_out(tune):
         tune("--tokens", 32)
 
 
+def test_nothing_is_written_once_a_candidate_has_broken_the_gpu(tune):
+    runs = itertools.count()
+
+    def result(product, table):
+        if next(runs) > 8:
+            raise RuntimeError("an illegal memory access was encountered")
+        return ONES
+
+    tune.result = result
+    with refused("no kernel gave a right result"):
+        tune("--tokens", 16)
+    assert not json.loads(tune.path.read_text())["entries"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [("notes", "is JSON"), ('{"version": 1, "device": "Other", "entries": []}', "made on 'Other'")],

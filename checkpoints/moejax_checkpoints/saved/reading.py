@@ -27,7 +27,7 @@ class Saved:
             raise settings.error(
                 "version", f"and this moejax reads up to {saved.VERSION}; upgrade it"
             )
-        self._files, self._manifest = files, from_json(Manifest, settings.values)
+        self.files, self._manifest = files, from_json(Manifest, settings.values)
         if not re.fullmatch(saved.DATA, self._manifest.data):
             raise settings.error("data", "which is not a data folder inside the checkpoint")
         self.config, entries = self._manifest.config, self._manifest.weights.values()
@@ -38,8 +38,8 @@ class Saved:
 
     def tokenizer(self, trust_remote_code: bool) -> Tokenizer | None:
         folder = f"{self._manifest.data}/tokenizer"
-        self._files.fetch([f"{folder}/*"])
-        return load_tokenizer(Files(self._files.folder / folder), trust_remote_code)
+        self.files.fetch([f"{folder}/*"])
+        return load_tokenizer(Files(self.files.folder / folder), trust_remote_code)
 
     def expected(self, spec: WeightSpec) -> Weight:
         if spec.name not in self._manifest.weights:
@@ -50,11 +50,11 @@ class Saved:
         if surplus := set(self._manifest.weights) - {spec.name for spec in specs}:
             raise CheckpointError(f"the config has no place for the weight {min(surplus)!r}")
         folder, found = f"{self._manifest.data}/weights", {}
-        self._files.fetch([f"{folder}/*"])
+        self.files.fetch([f"{folder}/*"])
         for spec in specs:
             like = self.expected(spec)
             for part, array in parts_of(like).items():
-                header = self._files.settings(f"{folder}/{spec.name}.{part}/.zarray")
+                header = self.files.settings(f"{folder}/{spec.name}.{part}/.zarray")
                 if header.values.get("shape") != list(array.shape):
                     raise header.error("shape", f"but the config needs {list(array.shape)}")
             found[spec.name] = Pending(like, functools.partial(self._read, folder, spec.name, like))
@@ -64,7 +64,7 @@ class Saved:
         ocp, parts = saved.orbax(), parts_of(like)
         to_host = dict.fromkeys(parts, ocp.RestoreArgs(restore_type=np.ndarray))
         args = ocp.args.PyTreeRestore({name: parts}, {name: to_host}, partial_restore=True)
-        path = (self._files.folder / folder).absolute()
+        path = (self.files.folder / folder).absolute()
         try:
             arrays = saved.checkpointer().restore(path, args=args)[name]
         except Exception as error:  # Orbax raises bare Exceptions.

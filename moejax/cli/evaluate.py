@@ -1,0 +1,71 @@
+"""`moejax eval`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import moejax
+from moejax.cli import flags
+from moejax.cli.output import write
+from moejax.evals import run
+from moejax.evals.evaluation import check_destination
+
+
+@flags.with_load_flags
+def evaluate(
+    options: dict[str, Any],
+    model: Annotated[str, Argument(help="A Hub id or a folder.")],
+    task: Annotated[str, Argument(help=f"One of {', '.join(run.TASKS)}.")],
+    data: Annotated[
+        Path | None, Option(help="A folder or file, in place of the Hub; perplexity's text.")
+    ] = None,
+    limit: Annotated[int | None, Option(help="The most items.")] = None,
+    output: Annotated[
+        Path | None, Option(help="A folder for results.json and samples.jsonl.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the results there.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print results.json, not a table.")] = False,
+    shots: Annotated[int | None, Option(help="Examples: 5 for gsm8k, 0 for mmlu.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False,
+    max_new_tokens: Annotated[
+        int | None, Option(help="An answer's budget: 256 for gsm8k, 32 for retrieval.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Draws gsm8k's shots and retrieval's texts.")] = None,
+    subjects: Annotated[list[str] | None, Option(help="A subject of mmlu; repeatable.")] = None,
+    window: Annotated[int | None, Option(help="Perplexity's tokens at a time.")] = None,
+    lengths: Annotated[
+        list[int] | None, Option(help="A length for retrieval, in tokens; repeatable.")
+    ] = None,
+    depths: Annotated[
+        list[float] | None, Option(help="A depth for retrieval, from 0 to 1; repeatable.")
+    ] = None,
+    repeats: Annotated[int | None, Option(help="Retrieval's items a length and depth.")] = None,
+) -> None:
+    """Measure a model's accuracy on a task."""
+    # Checked first, since the model may take minutes to load.
+    if output is not None:
+        check_destination(output, overwrite)
+    prepared = run.prepare(
+        task,
+        {
+            "data": data,
+            "limit": limit,
+            "shots": shots,
+            "chat": chat,
+            "max_new_tokens": max_new_tokens,
+            "seed": seed,
+            "subjects": subjects or None,
+            "window": window,
+            "lengths": lengths or None,
+            "depths": depths or None,
+            "repeats": repeats,
+        },
+    )
+    evaluation = run.run(moejax.load(model, **options), task, prepared)
+    try:
+        if output is not None:
+            evaluation.save(output, overwrite=overwrite)
+    finally:
+        write(f"{json.dumps(evaluation.results) if as_json else evaluation}\n")

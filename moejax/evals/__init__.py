@@ -1,0 +1,1 @@
+"""`moejax.evaluate` and `moejax.compare`. See docs/evals.md."""

@@ -1,0 +1,66 @@
+"""What an evaluation records of the model and the software that ran it."""
+
+import collections
+import importlib.metadata
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+from moejax import memory
+from moejax.describe import STEP_SIZES
+from moejax.language_model import LanguageModel, engine_of, origin_of
+from moejax_kernels.quantized import format_of, fp8_inputs
+from moejax_models import sizes
+from moejax_models.choices import choices
+from moejax_models.config import ModelConfig
+
+_PACKAGES = (
+    "moejax",
+    "jax",
+    "jaxlib",
+    "flax",
+    "transformers",
+    "tokenizers",
+    "triton",
+    "jax-triton",
+)
+
+
+def model_record(lm: LanguageModel) -> dict[str, Any]:
+    model, limits = lm.model, engine_of(lm).limits
+    matrices, backends = sizes.matrices(model), collections.defaultdict(set)
+    for tokens in STEP_SIZES:
+        for operation, choice in choices(model, tokens, limits.max_context):
+            backends[operation].add(choice.backend)
+    rounded = any(fp8_inputs(matrices, model.options.activations))
+    return origin_of(lm) | {
+        "family": model.config.family,
+        "dtype": model.dtype,
+        "format": " and ".join(sorted(set(map(format_of, matrices)))),
+        "activations": "fp8" if rounded else "unquantized",
+        "kv_cache": model.options.kv_cache,
+        "backends": {operation: sorted(backends[operation]) for operation in sorted(backends)},
+        "device": memory.device_name(),
+        "max_batch": limits.max_batch,
+    }
+
+
+def versions() -> dict[str, str]:
+    """Python's, and those of the packages that can change a result and are installed."""
+    installed = (
+        found for name in _PACKAGES for found in importlib.metadata.distributions(name=name)
+    )
+    return {"python": platform.python_version(), **{d.name: d.version for d in installed}}
+
+
+def dropped_block_share(config: ModelConfig, lengths: Sequence[int]) -> float | None:
+    """The share of the sparse layers' queries that had more blocks than they could attend to.
+
+    `lengths` counts each sequence's queries. None if the model has no sparse layer.
+    """
+    dropped = []
+    for attention in (layer.attention for layer in config.layers):
+        if attention.indexer:
+            reach = attention.indexer.selection.top_k * attention.indexer.selection.block_size
+            dropped.append(0 if attention.dense else sum(max(n - reach, 0) for n in lengths))
+    return sum(dropped) / len(dropped) / sum(lengths) if dropped else None

@@ -1,0 +1,126 @@
+"""Runs a task on a model, and sums up its samples."""
+
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from moejax.engine.request import as_tuple
+from moejax.evals import provenance, statistics
+from moejax.evals.evaluation import VERSION, Evaluation
+from moejax.evals.gsm8k import Gsm8k
+from moejax.evals.mmlu import Mmlu
+from moejax.evals.perplexity import Perplexity
+from moejax.evals.retrieval import Retrieval
+from moejax.evals.task import Sample, Task
+from moejax.language_model import LanguageModel
+from moejax_kernels.errors import ArgumentError, check_choice, check_integer
+
+TASKS: dict[str, type[Task]] = {
+    "gsm8k": Gsm8k,
+    "mmlu": Mmlu,
+    "perplexity": Perplexity,
+    "retrieval": Retrieval,
+}
+_LEAST = {"limit": 1, "shots": 0, "max_new_tokens": 1, "seed": 0}
+
+
+def evaluate(
+    lm: LanguageModel,
+    task: str,
+    data: str | os.PathLike[str] | None = None,
+    limit: int | None = None,
+    *,
+    shots: int | None = None,
+    chat: bool = False,
+    max_new_tokens: int | None = None,
+    seed: int | None = None,
+    subjects: str | Iterable[str] | None = None,
+    window: int | None = None,
+    lengths: int | Iterable[int] | None = None,
+    depths: float | Iterable[float] | None = None,
+    repeats: int | None = None,
+) -> Evaluation:
+    """Measures a model's accuracy. An option that the task does not have is refused.
+
+    Args:
+        lm: a model with a tokenizer.
+        task: "gsm8k", "mmlu", "perplexity" or "retrieval".
+        data: a folder or file; without it, gsm8k and mmlu come from the Hub.
+        limit: the most items. mmlu's subjects take turns at them.
+        shots: solved examples before each item: by default 5 for gsm8k, and 0 for mmlu.
+        chat: whether prompts go through the chat template, with each shot as a pair of turns.
+        max_new_tokens: an answer's budget: by default 256 for gsm8k, and 32 for retrieval.
+        seed: draws gsm8k's shots and retrieval's texts. The default, 1234, is lm-eval's.
+        subjects: those of mmlu to run, if not all.
+        window: perplexity's tokens at a time: by default 2,048, or `max_context` if that is less.
+        lengths: retrieval's, in tokens: by default 1,024, 4,096 and so on, and `max_context`.
+        depths: where retrieval's fact lies, from 0 to 1: by default at five even steps.
+        repeats: retrieval's items for each length and depth: by default 4.
+    """
+    options = {name: value for name, value in locals().items() if name not in ("lm", "task")}
+    if not isinstance(lm, LanguageModel):
+        raise ArgumentError(f"evaluate takes a model from moejax.load; got {lm!r:.60}")
+    return run(lm, task, prepare(task, options))
+
+
+def prepare(name: str, options: Mapping[str, Any]) -> Task:
+    """Checks the options, of which None and False are not given, and reads the data."""
+    check_choice("task", name, tuple(TASKS))
+    given = {key: value for key, value in options.items() if value is not None}
+    if not given.get("chat", True):
+        del given["chat"]
+    known = [field.name for field in dataclasses.fields(TASKS[name])]
+    for key, value in given.items():
+        if key not in known:
+            raise ArgumentError(f"{name} has no option {key}; it has {', '.join(known)}")
+        if key in _LEAST:
+            check_integer(key, value, _LEAST[key])
+            given[key] = int(value)
+        elif key in ("subjects", "lengths", "depths"):
+            given[key] = as_tuple(value)
+            if not given[key]:
+                raise ArgumentError(f"{key} is empty")
+    return TASKS[name](**given)
+
+
+def run(lm: LanguageModel, name: str, task: Task) -> Evaluation:
+    if lm.tokenizer is None:
+        raise ArgumentError(f"{name} needs a tokenizer, and this model has none")
+    settings = {"seed": None, **dataclasses.asdict(task)}
+    conditions = {
+        "model": provenance.model_record(lm),
+        "settings": settings,
+        "versions": provenance.versions(),
+    }
+    start = time.perf_counter()
+    samples = task.run(lm)
+    groups: dict[str, list[Sample]] = {}
+    for sample in samples:
+        if sample["group"] is not None:
+            groups.setdefault(sample["group"], []).append(sample)
+    tokens = [sample["tokens"] for sample in samples]
+    results = {
+        "version": VERSION,
+        "task": name,
+        "items": len(samples),
+        "metrics": {metric: statistics.summarize(metric, samples) for metric in task.metrics},
+        "groups": {
+            group: {"items": len(own)}
+            | {metric: statistics.summarize(metric, own)["value"] for metric in task.metrics}
+            for group, own in groups.items()
+        },
+        "truncated": sum(sample["truncated"] for sample in samples),
+        "dropped_block_share": provenance.dropped_block_share(lm.model.config, tokens),
+        "seconds": round(time.perf_counter() - start, 1),
+        **conditions,
+    }
+    # Through JSON, so that they are the same before and after a save.
+    return Evaluation(*json.loads(json.dumps([results, samples], default=_plain)))
+
+
+def _plain(value: Any) -> Any:
+    """A path or a NumPy number, for JSON."""
+    return value.item() if hasattr(value, "item") else str(value)

@@ -1,0 +1,66 @@
+"""Scores with their standard errors, and paired tests between two runs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moejax.evals.task import Sample
+
+
+def summarize(metric: str, samples: Sequence[Sample]) -> dict[str, Any]:
+    """A metric's value and standard error; for an accuracy, also how the items divide."""
+    if metric == "perplexity":
+        mean, error = _mean(*_losses(samples))
+        return {"value": math.exp(mean), "stderr": error and error * math.exp(mean)}
+    mean, error = _mean(np.array([s[metric] for s in samples]), np.ones(len(samples)))
+    missed = [sample["truncated"] for sample in samples if not sample[metric]]
+    return {
+        "value": mean,
+        "stderr": error,
+        "right": len(samples) - len(missed),
+        "wrong": missed.count(False),
+        "truncated": missed.count(True),
+    }
+
+
+def paired(metric: str, a: Sequence[Sample], b: Sequence[Sample]) -> dict[str, Any]:
+    """Both runs' values on the same items, b - a, its 95% interval, and the two-sided p-value."""
+    from scipy import stats  # Here, since it takes half a second.
+
+    first, second = (summarize(metric, run)["value"] for run in (a, b))
+    result = {"a": first, "b": second, "difference": second - first}
+    if metric == "perplexity":
+        # Student's t over windows, on the difference of the losses, which is the log of the ratio.
+        (before, weights), (after, _) = _losses(a), _losses(b)
+        mean, error = _mean(after - before, weights)
+        if error is None:
+            return result | {"interval": None, "p": None}
+        t = stats.t(len(a) - 1)
+        interval = [first * math.expm1(mean + side * t.ppf(0.975) * error) for side in (-1, 1)]
+        p = float(2 * t.sf(abs(mean) / error)) if error else float(mean == 0)
+        return result | {"interval": interval, "p": p}
+    lost = [x["id"] for x, y in zip(a, b, strict=True) if x[metric] > y[metric]]
+    gained = [x["id"] for x, y in zip(a, b, strict=True) if x[metric] < y[metric]]
+    # Agresti and Min's interval adds half an item to each of the four outcomes, so that it has
+    # a width even if nothing flipped. The test is McNemar's exact one.
+    items, flips, net = len(a) + 2, len(lost) + len(gained), len(gained) - len(lost)
+    reach = stats.norm.ppf(0.975) * math.sqrt(flips + 1 - net**2 / items)
+    interval = np.clip([(net - reach) / items, (net + reach) / items], -1, 1).tolist()
+    p = float(stats.binomtest(len(lost), flips).pvalue) if flips else 1.0
+    return result | {"interval": interval, "p": p, "lost": lost, "gained": gained}
+
+
+def _losses(samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray]:
+    """Each window's mean loss, and its number of tokens."""
+    return np.log([s["perplexity"] for s in samples]), np.array([s["scored"] for s in samples])
+
+
+def _mean(values: np.ndarray, weights: np.ndarray) -> tuple[float, float | None]:
+    """A weighted mean, and its standard error if there are two values or more."""
+    mean, count = float(np.average(values, weights=weights)), len(values)
+    spread = np.square(weights * (values - mean)).sum()
+    return mean, math.sqrt(spread * count / (count - 1)) / float(
+        weights.sum()
+    ) if count > 1 else None

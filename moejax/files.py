@@ -1,0 +1,81 @@
+"""Reads text files as people save them, and replaces files in one step."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from moejax_checkpoints.errors import brief
+from moejax_kernels.errors import ArgumentError
+
+# Legal in JSON, but some readers end a line there, or a terminal obeys them.
+_AWKWARD = re.compile("[\x7f-\x9f\u2028\u2029]")
+
+
+def read_text(path: Path) -> str:
+    """A file in any Unicode encoding, without its BOM and with newlines as Python has them."""
+    try:
+        content = path.read_bytes()
+        return re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content)))
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise ArgumentError(f"{path}, line {line}: not {error.encoding.upper()}") from None
+
+
+def numbered_lines(text: str) -> Iterator[tuple[str, str]]:
+    """The lines that are not blank, each after its place: "line 3"."""
+    return ((f"line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def read_records(path: Path, advice: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of a JSONL file or of a JSON array, each after its place."""
+    text, place = read_text(path), ""
+    try:
+        if text.lstrip().startswith("["):
+            yield from ((f"item {n}", fields) for n, fields in enumerate(json.loads(text), 1))
+            return
+        for place, line in numbered_lines(text):
+            yield place, json.loads(line.removeprefix("\ufeff"))  # As files joined by `cat` have.
+    except json.JSONDecodeError as error:
+        raise ArgumentError(
+            f"{path}, {place or f'line {error.lineno}'}: not JSON ({error.msg}, at column "
+            f"{error.colno}){advice}"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"{path}, {place or 'the array'}: {brief(error)}") from None
+
+
+def json_line(value: Any) -> bytes:
+    """A line of a JSONL file, in UTF-8."""
+    text = json.dumps(value, ensure_ascii=False)
+    text = _AWKWARD.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def flush(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def replacing(path: Path, draft_name: str = "draft") -> Iterator[IO[bytes]]:
+    """A file that becomes `path` once it is whole. An interruption leaves the old one.
+
+    Writers that may be at work together each need a `draft_name` of their own.
+    """
+    draft = path.with_name(f".{path.name}.{draft_name}")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            flush(file)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
