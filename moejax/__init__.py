@@ -7,6 +7,7 @@ from moejax.evals.run import evaluate
 from moejax.language_model import LanguageModel
 from moejax.loading import load, random
 from moejax_kernels.errors import MoejaxError
+from moejax_models.parallel import Parallel
 
 __all__ = [
     "Comparison",
@@ -14,6 +15,7 @@ __all__ = [
     "Evaluation",
     "LanguageModel",
     "MoejaxError",
+    "Parallel",
     "compare",
     "evaluate",
     "load",

@@ -12,9 +12,17 @@ class Completion:
         token_ids: the new tokens, with the one that stopped it.
         logprobs: each new token's log-probability, before temperature, top-k and top-p.
         finish_reason: "stop" or "length".
+        drafted, accepted: how many tokens a draft guessed, and how many of those stood.
     """
 
     text: str | None
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: str
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The share of the draft's guesses that stood; None if it made none."""
+        return self.accepted / self.drafted if self.drafted else None

@@ -1,16 +1,21 @@
 """A model's description, for `lm.describe()` and `moejax info`."""
 
 import collections
+import dataclasses
 import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from moejax import memory
-from moejax.memory import Limits, show_bytes
+from moejax.memory import show_bytes
+from moejax.plan import Plan
 from moejax_kernels.quantized import format_of, fp8_inputs
 from moejax_models import sizes
 from moejax_models.cache import PAGE_SIZE
 from moejax_models.choices import choices
 from moejax_models.config import LayerConfig, MoeConfig
-from moejax_models.decoder import Decoder
+from moejax_models.decoder import Stack
+from moejax_models.draft import Draft
 from moejax_models.weights import size_in_bytes
 
 STEP_SIZES = [2**n for n in range(14)]  # The numbers of tokens that a step can have.
@@ -23,8 +28,12 @@ class _Text(str):
         return str(self)
 
 
-def describe(name: str, model: Decoder, limits: Limits) -> str:
-    """The model may be shapes alone."""
+def describe(name: str, plan: Plan) -> str:
+    model, limits, parallel = plan.target.whole, plan.limits, plan.target.options.parallel
+    each, held = (
+        f"each of {parallel.devices} x " * (parallel.devices > 1),
+        size_in_bytes(plan.shares),
+    )
     config, weights = model.config, size_in_bytes(model)
     matrices = sizes.matrices(model)
     formats = sorted(set(map(format_of, matrices)))
@@ -50,7 +59,9 @@ def describe(name: str, model: Decoder, limits: Limits) -> str:
             f"{show_bytes(limits.page_bytes // PAGE_SIZE)} each"
             + (", in FP8" if model.options.kv_cache == "fp8" else ""),
         ),
-        ("Memory", f"{show_bytes(weights + limits.cache_bytes)} on {memory.device_name()}"),
+        *_layout(plan),
+        *([("Draft", _draft(plan.draft.whole))] if plan.draft else []),
+        ("Memory", f"{show_bytes(held + limits.cache_bytes)} on {each}{memory.device_name()}"),
         (
             "Limits",
             f"max_context {limits.max_context:,} (the model allows {config.max_context:,}), "
@@ -62,7 +73,7 @@ def describe(name: str, model: Decoder, limits: Limits) -> str:
             [
                 *(f"{label:<12} {value}" for label, value in rows),
                 "Backends",
-                *_backends(model, limits.max_context),
+                *_backends(plan.shares, limits.max_context),
             ]
         )
     )
@@ -85,13 +96,46 @@ def _layer(layer: LayerConfig) -> str:
     return f"{heads}; an MLP of width {mlp.width:,}"
 
 
+def _layout(plan: Plan) -> Iterator[tuple[str, str]]:
+    """What each device holds, padding included."""
+    share = plan.target.share
+    if share.options.parallel.devices == 1:
+        return
+    weights, cache = show_bytes(size_in_bytes(plan.shares)), show_bytes(plan.limits.cache_bytes)
+    yield (
+        "Layout",
+        f"{share.options.parallel}: a device holds {weights} of weights and {cache} of cache",
+    )
+    for layer, count in collections.Counter(map(_held, share.layers)).items():
+        yield "Its layers", f"{count} x {_layer(layer)}"
+
+
+def _held(layer: Any) -> LayerConfig:
+    mlp = layer.config.feed_forward
+    if isinstance(mlp, MoeConfig):
+        experts, width, _ = layer.moe.experts.matrices[0].shape
+        mlp = dataclasses.replace(mlp, experts=experts, width=width)
+    else:
+        mlp = dataclasses.replace(mlp, width=layer.mlp.gate.weight.get_value().shape[0])
+    return LayerConfig(layer.attention.held, mlp)
+
+
+def _draft(draft: Draft) -> str:
+    taps, formats = draft.draft_config.taps, sorted(set(map(format_of, sizes.matrices(draft))))
+    kind = f"Eagle3 on the inputs of layers {', '.join(map(str, taps))}" if taps else "Eagle"
+    return f"{kind}: {show_bytes(size_in_bytes(draft))}, matrices in {' and '.join(formats)}"
+
+
 def _count(parameters: int) -> str:
     return f"{parameters / 1e9:.2f} B" if parameters >= 1e8 else f"{parameters:,}"
 
 
-def _backends(model: Decoder, context: int) -> list[str]:
+def _backends(shares: Sequence[Stack], context: int) -> list[str]:
     """A line for each operation and range of step sizes that has a choice of its own."""
-    picks = {tokens: dict(choices(model, tokens, context)) for tokens in STEP_SIZES}
+    picks = {
+        tokens: dict(pick for share in shares for pick in choices(share, tokens, context))
+        for tokens in STEP_SIZES
+    }
     lines = []
     for operation in sorted(picks[1]):
         backend_at = {n: picks[n][operation].backend for n in STEP_SIZES}

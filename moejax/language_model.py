@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from moejax import describe, progress, prompts
 from moejax.engine import scoring
 from moejax.engine.engine import Engine
 from moejax.engine.request import Request, Settings, as_tuple
-from moejax.memory import Limits
+from moejax.plan import Plan
 from moejax.prompts import Prompt
 from moejax.text import TextStream
 from moejax_checkpoints.saved import writing
@@ -29,13 +31,13 @@ class LanguageModel:
     def __init__(
         self,
         name: str,
-        model: Decoder,
-        limits: Limits,
+        plan: Plan,
+        engine: Engine,
         tokenizer: Tokenizer | None = None,
         eos_token_ids: Sequence[int] = (),
         origin: Mapping[str, Any] | None = None,
     ) -> None:
-        self._name, self._engine, self._origin = name, Engine(model, limits), dict(origin or {})
+        self._name, self._plan, self._engine, self._origin = name, plan, engine, dict(origin or {})
         self._tokenizer, self._eos_token_ids = tokenizer, tuple(eos_token_ids)
 
     @property
@@ -132,21 +134,29 @@ class LanguageModel:
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes an Orbax checkpoint for `moejax.load`, with quantized weights as they are.
 
+        It loads onto any layout. A draft is not saved.
+
         Args:
             folder: one that is new or empty.
             overwrite: whether it may be a checkpoint that moejax saved. That one stays whole until
                 the new one is.
         """
-        with progress.bar("Saving weights", size_in_bytes(self.model), "B") as bar:
+        if jax.process_count() > 1:
+            raise ArgumentError("save needs a model that one process holds, and there are several")
+        writing.check_destination(folder, overwrite)
+        weights, config = self._plan.target.whole_weights(self.model), self.model.config
+        with progress.bar("Saving weights", size_in_bytes(weights), "B") as bar:
 
             def report(done: int) -> None:
                 bar.update(min(done, bar.total) - bar.n)
 
-            writing.save(folder, self.model, self.tokenizer, self._eos_token_ids, overwrite, report)
+            writing.save(
+                folder, config, weights, self.tokenizer, self._eos_token_ids, overwrite, report
+            )
 
     def describe(self) -> str:
         """The model's sizes and limits, and the backend that runs each operation and why."""
-        return describe.describe(self._name, self.model, self._engine.limits)
+        return describe.describe(self._name, self._plan)
 
     def __repr__(self) -> str:
         return f"<moejax.LanguageModel {self._name!r}>"
@@ -189,6 +199,10 @@ class LanguageModel:
 
 def engine_of(lm: LanguageModel) -> Engine:
     return lm._engine
+
+
+def plan_of(lm: LanguageModel) -> Plan:
+    return lm._plan
 
 
 def origin_of(lm: LanguageModel) -> dict[str, Any]:

@@ -1,17 +1,26 @@
 """Makes a `LanguageModel`, from a checkpoint or from a preset with random weights."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Mapping
 
-from moejax import memory
+from moejax.blueprint import Blueprint, M, Reader
+from moejax.engine.drafting import DraftingEngine
+from moejax.engine.engine import Engine
 from moejax.language_model import LanguageModel
-from moejax.plan import Plan, precision_for
+from moejax.plan import Plan, draft_blueprint, open_draft, precision_for
 from moejax.tuner.files import read_table
+from moejax_checkpoints.checkpoint import Checkpoint
+from moejax_checkpoints.drafts import PublishedDraft
 from moejax_checkpoints.opening import open_checkpoint
 from moejax_kernels.errors import check_integer
 from moejax_models import presets
 from moejax_models.config import with_top_blocks
+from moejax_models.decoder import Decoder
+from moejax_models.draft import Draft
+from moejax_models.parallel import Parallel
+from moejax_models.pieces import take
 from moejax_models.seeded import random_weight
 from moejax_models.step import KernelOptions
 
@@ -28,13 +37,17 @@ def load(
     top_blocks: int | str | None = None,
     backend: str | Mapping[str, str] = "auto",
     tuning: str | os.PathLike[str] | None = None,
+    parallel: Parallel | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int = 3,
+    draft_layers: Iterable[int] | None = None,
     max_context: int | None = None,
     max_batch: int | None = None,
     cache_bytes: int | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> LanguageModel:
-    """Loads a published or saved checkpoint onto JAX's default device, a tensor at a time.
+    """Loads a published or saved checkpoint onto JAX's devices, a tensor at a time.
 
     Args:
         source: a Hugging Face Hub id or a folder.
@@ -54,38 +67,43 @@ def load(
         backend: "auto", "mosaic", "triton" or "xla"; or one for each of some operations:
             "linear", "routing", "experts", "attention", "selection" and "sparse_attention".
         tuning: the file that `moejax tune` wrote for this kind of GPU.
+        parallel: a layout over several devices. Without it, the model is on the default device.
+        draft: the Hub id or folder of an Eagle or Eagle3 for this model, which makes generating
+            faster if it guesses well, and changes no result. It loads as it is published.
+        draft_tokens: how many tokens it guesses at a time.
+        draft_layers: the layers whose inputs an Eagle3 reads, in place of its config's.
         max_context: the most tokens in a prompt and its continuation together. By default 32,768,
             or less if the model or the cache holds fewer.
         max_batch: the most sequences that run at once; others wait. By default 64, or 16 on a CPU.
-        cache_bytes: the cache's size. By default a quarter of the device memory that the weights
-            leave, or 1 GiB on a CPU, but enough for `max_context`.
+        cache_bytes: the cache's size on each device. By default a quarter of the memory that the
+            weights leave, or 1 GiB on a CPU, but enough for `max_context`.
         revision: a branch, tag or commit on the Hub.
         trust_remote_code: whether a tokenizer may run the checkpoint's own Python code.
     """
-    options = KernelOptions.parse(activations, kv_cache, backend, read_table(tuning))
+    options = KernelOptions.parse(activations, kv_cache, backend, read_table(tuning), parallel)
     checkpoint = open_checkpoint(source, revision)
     precision = precision_for(checkpoint, dtype, quantize, exclude, fold_scales)
-    config, wanted = (
-        with_top_blocks(checkpoint.config, top_blocks),
-        (max_context, max_batch, cache_bytes),
-    )
-    # By the config, before anything large is downloaded; and again by the tensors themselves.
-    plan = Plan.make(config, precision, checkpoint.expected, options, wanted)
-    memory.check_fits(plan.outline, plan.limits.cache_bytes)
+    config = with_top_blocks(checkpoint.config, top_blocks)
+    target = Blueprint(functools.partial(Decoder, config), precision, checkpoint.expected, options)
+    drafter = open_draft(draft, config, draft_tokens, draft_layers)
+    wanted = max_context, max_batch, cache_bytes
+    # By the configs, before anything large is downloaded; and again by the tensors themselves.
+    Plan.make(target, draft_blueprint(drafter, target) if drafter else None, wanted)
     eos_token_ids, tokenizer = checkpoint.eos_token_ids(), checkpoint.tokenizer(trust_remote_code)
     if not eos_token_ids and tokenizer is not None and tokenizer.eos_token_id is not None:
         eos_token_ids = [tokenizer.eos_token_id]
-    found = checkpoint.locate(plan.specs)
-    plan = Plan.make(config, precision, lambda spec: found[spec.name].like, options, wanted)
-    memory.check_fits(plan.outline, plan.limits.cache_bytes)
-    model = plan.build("Loading weights", lambda s: precision.convert(s, found[s.name].read()))
+    guesser, read_draft = _locate_draft(drafter, target)
+    target, read = _locate(checkpoint, target)
+    plan = Plan.make(target, guesser, wanted)
+    engine = _engine(plan, target.build("Loading weights", read), read_draft, draft_tokens)
     origin = {
         "commit": checkpoint.files.commit,
         "exclude": list(precision.exclude),
         "fold_scales": fold_scales,
         "top_blocks": top_blocks,
+        "draft": draft and os.fspath(draft),
     }
-    return LanguageModel(os.fspath(source), model, plan.limits, tokenizer, eos_token_ids, origin)
+    return LanguageModel(os.fspath(source), plan, engine, tokenizer, eos_token_ids, origin)
 
 
 def random(
@@ -103,6 +121,10 @@ def random(
     top_blocks: int | str | None = None,
     backend: str | Mapping[str, str] = "auto",
     tuning: str | os.PathLike[str] | None = None,
+    parallel: Parallel | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int = 3,
+    draft_layers: Iterable[int] | None = None,
     max_context: int | None = None,
     max_batch: int | None = None,
     cache_bytes: int | None = None,
@@ -119,12 +141,41 @@ def random(
     """
     check_integer("seed", seed, 0, 2**32 - 1)
     precision = precision_for(None, dtype, quantize, exclude, fold_scales)
-    options = KernelOptions.parse(activations, kv_cache, backend, read_table(tuning))
+    options = KernelOptions.parse(activations, kv_cache, backend, read_table(tuning), parallel)
     config = with_top_blocks(presets.preset(preset, layers, first_layer), top_blocks)
-    wanted = max_context, max_batch, cache_bytes
-    plan = Plan.make(config, precision, lambda spec: None, options, wanted)
-    memory.check_fits(plan.outline, plan.limits.cache_bytes)
-    source = functools.partial(random_weight, precision=precision, seed=seed)
-    return LanguageModel(
-        f"{preset} (random weights)", plan.build("Drawing weights", source), plan.limits
+    target = Blueprint(functools.partial(Decoder, config), precision, lambda spec: None, options)
+    guesser, read_draft = _locate_draft(
+        open_draft(draft, config, draft_tokens, draft_layers), target
     )
+    plan = Plan.make(target, guesser, (max_context, max_batch, cache_bytes))
+    model = target.build(
+        "Drawing weights", lambda spec, region: take(random_weight(spec, precision, seed), region)
+    )
+    engine = _engine(plan, model, read_draft, draft_tokens)
+    return LanguageModel(f"{preset} (random weights)", plan, engine)
+
+
+def _locate(checkpoint: Checkpoint, blueprint: Blueprint[M]) -> tuple[Blueprint[M], Reader]:
+    """Downloads and checks the weights. Returns the blueprint as they make it, and their reader."""
+    found, convert = checkpoint.locate(blueprint.specs), blueprint.precision.convert
+    likes = {name: pending.like for name, pending in found.items()}
+    return (
+        dataclasses.replace(blueprint, stored=lambda spec: likes[spec.name]),
+        lambda spec, region: convert(spec, found[spec.name].read(region)),
+    )
+
+
+def _locate_draft(
+    drafter: PublishedDraft | None, target: Blueprint[Decoder]
+) -> tuple[Blueprint[Draft], Reader] | tuple[None, None]:
+    if drafter is None:
+        return None, None
+    drafter.complete_config()
+    return _locate(drafter, draft_blueprint(drafter, target))
+
+
+def _engine(plan: Plan, model: Decoder, read_draft: Reader | None, draft_tokens: int) -> Engine:
+    if plan.draft is None or read_draft is None:
+        return Engine(model, plan.limits)
+    draft = plan.draft.build("Loading the draft", read_draft)
+    return DraftingEngine(model, plan.limits, draft, int(draft_tokens))

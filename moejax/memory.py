@@ -4,15 +4,16 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
+from jax.experimental import multihost_utils
 
 from moejax.engine.pages import pages_for
 from moejax_kernels.errors import ArgumentError, MoejaxError, check_integer
 from moejax_models.cache import PAGE_SIZE
-from moejax_models.decoder import Decoder
+from moejax_models.decoder import Stack
 from moejax_models.weights import size_in_bytes
 
 _DEFAULT_CONTEXT = 32768
@@ -37,11 +38,18 @@ class Limits:
 
 
 def plan_limits(
-    model: Decoder, max_context: int | None, max_batch: int | None, cache_bytes: int | None
-) -> Limits:
-    """Fills in the limits that the caller left open. The model may be shapes alone."""
-    on_cpu = jax.default_backend() == "cpu"
-    one, two = (jax.eval_shape(functools.partial(model.empty_cache, pages)) for pages in (1, 2))
+    shares: Sequence[Stack], max_context: int | None, max_batch: int | None,
+    cache_bytes: int | None, together: bool = False,
+) -> Limits:  # fmt: skip
+    """Fills in the limits that the caller left open, for a device's share of a model and a draft.
+
+    Those may be shapes alone. With `together`, every process of the layout makes this call.
+    """
+    model, on_cpu = shares[0], jax.default_backend() == "cpu"
+    one, two = (
+        [jax.eval_shape(functools.partial(share.empty_cache, pages)) for share in shares]
+        for pages in (1, 2)
+    )
     page_bytes = size_in_bytes(two) - size_in_bytes(one)
     max_batch = (16 if on_cpu else 64) if max_batch is None else max_batch
     check_integer("max_batch", max_batch, 1)
@@ -50,8 +58,11 @@ def plan_limits(
     context = max_context or min(model.config.max_context, _DEFAULT_CONTEXT)
     least = pages_for(max_context or 1)
     if cache_bytes is None:
-        share = 2**30 if on_cpu else ((free_bytes() or 0) - size_in_bytes(model)) // 4
-        pages = max(min(share // page_bytes, max_batch * pages_for(context)), least)
+        devices = model.options.parallel.devices
+        free = 2**32 // devices if on_cpu else (free_bytes(devices) or 0) - size_in_bytes(shares)
+        pages = max(min(free // 4 // page_bytes, max_batch * pages_for(context)), least)
+        if together and devices > 1 and jax.process_count() > 1:  # All must schedule alike.
+            pages = multihost_utils.process_allgather(pages).min()
     else:
         check_integer("cache_bytes", cache_bytes, 1)
         pages = cache_bytes // page_bytes
@@ -63,17 +74,17 @@ def plan_limits(
     return Limits(int(min(context, pages * PAGE_SIZE)), int(max_batch), int(pages), page_bytes)
 
 
-def check_fits(model: object, cache_bytes: int) -> None:
-    """Raises if a pytree of weights, given as shapes, and a cache need more than is free."""
-    weights, free = size_in_bytes(model), free_bytes()
+def check_fits(model: object, cache_bytes: int, devices: int = 1) -> None:
+    """Raises if weights, given as shapes, and a cache need more than is free on each device."""
+    weights, free = size_in_bytes(model), free_bytes(devices)
     if free is not None and weights + cache_bytes > free:
-        advice = "quantize it, or lower max_context or cache_bytes"
+        advice = "quantize it, split it over more devices, or lower max_context or cache_bytes"
         if jax.default_backend() == "gpu":
             advice += "; JAX takes 75% of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION says more"
         raise OutOfMemoryError(
             f"the model does not fit: it needs {show_bytes(weights)} for weights and "
             f"{show_bytes(cache_bytes)} for the cache, and {device_name()} has "
-            f"{show_bytes(free)} free ({advice})"
+            f"{show_bytes(free)} free{f' on each of {devices}' * (devices > 1)} ({advice})"
         )
 
 
@@ -91,17 +102,19 @@ def out_of_memory_named() -> Iterator[None]:
         ) from error
 
 
-def free_bytes() -> int | None:
-    """The memory that the default device can still allocate, if the system tells."""
-    stats = jax.local_devices()[0].memory_stats()
-    if jax.default_backend() != "cpu" and stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+def free_bytes(devices: int = 1) -> int | None:
+    """The memory that each of the first devices can still allocate, if the system tells."""
+    local = jax.local_devices()[:devices]
+    stats = [device.memory_stats() for device in local]
+    if jax.default_backend() != "cpu" and all(stats):
+        return min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
     available = _number_in("/proc/meminfo", r"MemAvailable:\s+(\d+)")
     if available is None:
         return None
     limit = _number_in("/sys/fs/cgroup/memory.max", r"(\d+)")  # A container's own limit.
     used = _number_in("/sys/fs/cgroup/memory.stat", r"^anon (\d+)") or 0
-    return available * 1024 if limit is None else min(available * 1024, limit - used)
+    free = available * 1024 if limit is None else min(available * 1024, limit - used)
+    return free // len(local)  # A CPU's devices share one memory.
 
 
 def _number_in(path: str, pattern: str) -> int | None:

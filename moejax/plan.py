@@ -1,25 +1,30 @@
 """All that precedes loading: the model as shapes alone, checked against the caller's options."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 
-from moejax import memory, progress
+from moejax import memory, placement
+from moejax.blueprint import Blueprint
 from moejax.engine.request import as_tuple
 from moejax_checkpoints.checkpoint import Checkpoint
+from moejax_checkpoints.drafts import PublishedDraft
 from moejax_checkpoints.opening import open_checkpoint
-from moejax_kernels.errors import ArgumentError
-from moejax_kernels.quantized import Weight, fp8_inputs
+from moejax_kernels.errors import ArgumentError, check_integer
+from moejax_kernels.quantized import fp8_inputs
 from moejax_models import sizes
 from moejax_models.choices import choices
 from moejax_models.config import ModelConfig
-from moejax_models.decoder import Decoder, outline
+from moejax_models.decoder import Decoder, Stack
+from moejax_models.draft import Draft
+from moejax_models.parallel import Parallel
 from moejax_models.precision import Precision
 from moejax_models.presets import PRESETS
-from moejax_models.step import KernelOptions
-from moejax_models.weights import Source, WeightSpec, size_in_bytes
+from moejax_models.sharding import LayoutError
 
 
 def open_source(name: str, revision: str | None) -> tuple[Checkpoint | None, ModelConfig]:
@@ -28,6 +33,23 @@ def open_source(name: str, revision: str | None) -> tuple[Checkpoint | None, Mod
         return None, PRESETS[name]
     checkpoint = open_checkpoint(name, revision)
     return checkpoint, checkpoint.config
+
+
+def open_draft(
+    source: str | os.PathLike[str] | None, target: ModelConfig, tokens: int,
+    layers: Iterable[int] | None,
+) -> PublishedDraft | None:  # fmt: skip
+    check_integer("draft_tokens", tokens, 1, 16)
+    if source is None and layers is not None:
+        raise ArgumentError("draft_layers needs a draft")
+    taps = None if layers is None else as_tuple(layers)
+    return None if source is None else PublishedDraft(source, target, taps)
+
+
+def draft_blueprint(drafter: PublishedDraft, target: Blueprint[Decoder]) -> Blueprint[Draft]:
+    """A draft keeps its own formats, and shares its target's dtype, backends and layout."""
+    make = functools.partial(Draft, drafter.draft_config)
+    return Blueprint(make, Precision(target.precision.dtype), drafter.expected, target.options)
 
 
 def precision_for(
@@ -52,39 +74,62 @@ def precision_for(
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A model as shapes alone, the weights that it needs, and its limits."""
+    """A model and any draft as shapes alone, and their limits on each device."""
 
-    outline: Decoder
-    specs: list[WeightSpec]
+    target: Blueprint[Decoder]
+    draft: Blueprint[Draft] | None
     limits: memory.Limits
 
     @classmethod
     def make(
         cls,
-        config: ModelConfig,
-        precision: Precision,
-        stored: Callable[[WeightSpec], Weight | None],
-        options: KernelOptions,
+        target: Blueprint[Decoder],
+        draft: Blueprint[Draft] | None,
         wanted: tuple[int | None, int | None, int | None],
+        here: bool = True,
     ) -> "Plan":
-        """`stored` gives the shapes of quantized weights; `wanted` is `plan_limits`'s arguments."""
-        model, specs = outline(config, lambda spec: precision.abstract(spec, stored(spec)), options)
-        precision.check_patterns(specs)
-        fp8_inputs(sizes.matrices(model), options.activations)  # Raises if nothing could round.
-        limits = memory.plan_limits(model, *wanted)
-        list(choices(model, 1, limits.max_context))  # Raises now if a named backend cannot run.
-        return cls(model, specs, limits)
+        """`wanted` is `plan_limits`'s arguments. With `here`, JAX's own devices must hold it."""
+        target.precision.check_patterns(target.specs)
+        # Raises if nothing could round.
+        fp8_inputs(sizes.matrices(target.whole), target.options.activations)
+        parts: list[Blueprint[Any]] = [target, draft] if draft else [target]
+        _check_layout(parts, target.options.parallel, here)
+        shares = [part.share for part in parts]
+        limits = memory.plan_limits(shares, *wanted, together=here)
+        for share in shares:
+            list(choices(share, 1, limits.max_context))  # Raises now if a named backend cannot run.
+        plan = cls(target, draft, limits)
+        if here:
+            memory.check_fits(plan.shares, limits.cache_bytes, target.options.parallel.devices)
+        return plan
 
-    def build(self, what: str, source: Source) -> Decoder:
-        """The model with its weights from `source`."""
+    @property
+    def shares(self) -> list[Stack]:
+        """The weights that each device holds."""
+        return [self.target.share, *([self.draft.share] if self.draft else [])]
 
-        def counted(spec: WeightSpec) -> Weight:
-            weight = jax.block_until_ready(source(spec))  # Or unconverted tensors would pile up.
-            bar.update(size_in_bytes(weight))
-            return weight
 
-        with (
-            memory.out_of_memory_named(),
-            progress.bar(what, size_in_bytes(self.outline), "B") as bar,
-        ):
-            return Decoder(self.outline.config, counted, self.outline.options)
+def _check_layout(parts: Sequence[Blueprint[Any]], parallel: Parallel, here: bool) -> None:
+    """If it cannot work, raises and names the nearest that does."""
+
+    def obstacle(layout: Parallel) -> str | None:
+        try:
+            if here:
+                placement.check_devices(layout)
+            for part in parts:
+                part.cuts_on(layout)
+        except LayoutError as error:
+            return str(error)
+        return None
+
+    if why := obstacle(parallel):
+        most = jax.device_count() if here else parallel.devices
+        counts = sorted(range(1, most + 1), key=lambda n: (abs(n - parallel.devices), n == 1))
+        layouts = (
+            Parallel(tensor=tensor, expert=count // tensor)
+            for count in counts
+            for tensor in sorted(range(1, count + 1), key=lambda n: abs(n - parallel.tensor))
+            if not count % tensor
+        )
+        works = next(layout for layout in layouts if not obstacle(layout))
+        raise LayoutError(f"{parallel} cannot run this model: {why}; {works} works")

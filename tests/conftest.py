@@ -1,8 +1,11 @@
+import jax
 import numpy as np
 import pytest
 
 from moejax_kernels import backends
 from tests.support import simulate
+
+jax.config.update("jax_num_cpu_devices", 8)  # For the layouts; all else runs on the first.
 
 
 def pytest_addoption(parser):

@@ -8,15 +8,19 @@ from moejax_checkpoints.files import Files
 from moejax_checkpoints.tokenizer import Tokenizer
 from moejax_kernels.quantized import Weight
 from moejax_models.config import ModelConfig
+from moejax_models.pieces import Region
 from moejax_models.weights import WeightSpec
 
 
 @dataclasses.dataclass(frozen=True)
 class Pending:
-    """A weight that has been found and checked: its shapes as stored, and a way to the device."""
+    """A weight that has been found and checked: its shapes as stored, and a way to the device.
+
+    `read` takes a region that starts where blocks do, and reads little else.
+    """
 
     like: Weight
-    read: Callable[[], Weight]
+    read: Callable[[Region], Weight]
 
 
 class Checkpoint(Protocol):

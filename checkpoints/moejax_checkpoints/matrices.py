@@ -14,6 +14,7 @@ from moejax_checkpoints.errors import CheckpointError
 from moejax_checkpoints.names import FLOATS, Finder, Located, Stored
 from moejax_kernels.minifloats import FP8
 from moejax_kernels.quantized import QuantizedArray, block_of
+from moejax_models.pieces import Region, in_units, map_parts, shape_of
 from moejax_models.weights import WeightSpec
 
 # What follows the module's name in each of its tensors.
@@ -23,7 +24,7 @@ _GLOBAL_SCALE, _INVERSE_GLOBAL_SCALE = ".weight_scale_2", ".weight_global_scale"
 _INPUT_SCALES = (".input_scale", ".activation_scale", ".qscale_act")
 _STORED_AS = {"mxfp4": np.uint8, "nvfp4": np.uint8, "int4": np.int32}  # The others are E4M3.
 
-Reader = Callable[[], np.ndarray]
+Reader = Callable[[Region], np.ndarray]  # Of a region of one of the weight's arrays.
 
 
 def like(array: Any) -> Any:
@@ -41,7 +42,7 @@ def locate(finder: Finder, spec: WeightSpec, convention: Convention) -> Pending:
                 f"the config declares no format for tensor {values.name.format(expert=0)}"
             )
         plain = finder.take(stored, spec.shape)
-        return Pending(like(plain), lambda: jax.device_put(plain.read()))
+        return Pending(like(plain), lambda region: jax.device_put(plain.read(region)))
     declared = convention.declared(stored.module)
     for scheme in [declared] if declared else convention.schemes:
         if tensor.dtype == _STORED_AS.get(scheme.format, FP8):
@@ -78,12 +79,12 @@ def _quantized(
     scales = finder.take(at, want.scales.shape, dtypes, squeeze=True)
     if scheme.format == "int4" and scales.dtype != jnp.bfloat16:
         want = dataclasses.replace(want, scales=like(np.broadcast_to(np.float32(0), scales.shape)))
-    readers["scales"] = lambda: _scales(scales, want.scales.dtype)
+    readers["scales"] = lambda region: _scales(scales, region, want.scales.dtype)
 
     def one_each(at: Stored) -> Reader:
         located = finder.take(at, (*shape[:-2], 1, 1), squeeze=True)
         invert = at.name.endswith(_INVERSE_GLOBAL_SCALE)
-        return lambda: _scales(located, np.float32, positive=True) ** (-1 if invert else 1)
+        return lambda region: _scales(located, region, np.float32, True) ** (-1 if invert else 1)
 
     if scheme.format == "nvfp4":
         usual = _GLOBAL_SCALE if values.name.endswith(".weight") else _INVERSE_GLOBAL_SCALE
@@ -97,9 +98,10 @@ def _quantized(
     if scheme.format == "int4":
         finder.ignore(stored.beside(".weight_shape"), experts)  # The config gives it.
 
-    def read() -> QuantizedArray:
-        arrays: dict[str, Any] = {name: jax.device_put(read()) for name, read in readers.items()}
-        return dataclasses.replace(want, **arrays)
+    def read(region: Region) -> QuantizedArray:
+        return map_parts(
+            lambda name, _, units: jax.device_put(readers[name](in_units(region, units))), want
+        )
 
     return Pending(want, read)
 
@@ -112,11 +114,16 @@ def _values(finder: Finder, at: Stored, want: QuantizedArray) -> Reader:
     if width % unit or (dtype != FP8 and want.shape[-1] % 2):
         raise CheckpointError(f"{want.shape[-1]} inputs do not fill the words of {at.name}")
     located = finder.take(at, (*lead, width // unit, *([16] if unit == 16 else [])), [dtype])
-    return lambda: located.read().view(want.values.dtype).reshape(want.values.shape)
+
+    def read(region: Region) -> np.ndarray:
+        words = located.read(in_units(region, (*[1] * len(lead), unit)))
+        return words.view(want.values.dtype).reshape(shape_of(region))
+
+    return read
 
 
-def _scales(located: Located, dtype: Any, positive: bool = False) -> np.ndarray:
-    scales = located.read()
+def _scales(located: Located, region: Region, dtype: Any, positive: bool = False) -> np.ndarray:
+    scales = located.read(region)
     if scales.dtype == np.uint8 and dtype != np.uint8:  # Block FP8's powers of two, as exponents.
         scales = np.where(scales == 255, np.nan, np.exp2(scales - 127.0))
     scales = scales.astype(dtype, copy=False)

@@ -1,7 +1,6 @@
 """Name tables: where each of the model's weights is found in a checkpoint."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from moejax_checkpoints.errors import CheckpointError
 from moejax_checkpoints.tensors import Tensor
+from moejax_models.pieces import Region, shape_of, whole
 
 FLOATS = (jnp.bfloat16, np.float16, np.float32)
 
@@ -57,32 +57,39 @@ def stored_at(table: NameTable, name: str, prefix: str = "") -> Stored:
 
 @dataclasses.dataclass(frozen=True)
 class Located:
-    """An array, as (tensor, first element) for each expert's piece of it, or for the only piece."""
+    """An array of `shape`, in one tensor or in one for each expert."""
 
     shape: tuple[int, ...]
-    pieces: Sequence[tuple[Tensor, int]]
+    tensors: Sequence[Tensor]
     stored: Stored
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.pieces[0][0].dtype
+        return self.tensors[0].dtype
 
-    def read(self) -> np.ndarray:
-        out, at = np.empty(self.shape, self.dtype), self.stored
-        for piece, (tensor, first) in zip(
-            out.reshape(len(self.pieces), -1), self.pieces, strict=True
-        ):
-            if not (at.interleaved or at.transposed):
-                tensor.read_into(piece, first + at.part * piece.size)
-                continue
-            whole, rows = np.empty(piece.size * at.parts, self.dtype), self.shape[1] * at.parts
-            tensor.read_into(whole, first)
-            whole = whole.reshape(-1, rows).T if at.transposed else whole.reshape(rows, -1)
-            mine = (
-                whole[at.part :: at.parts] if at.interleaved else np.split(whole, at.parts)[at.part]
-            )
-            piece.reshape(mine.shape)[:] = mine
+    def read(self, region: Region = ()) -> np.ndarray:
+        """All of it, or a region of its first axes."""
+        region += whole(self.shape)[len(region) :]
+        out = np.empty(shape_of(region), self.dtype)
+        if "{expert}" not in self.stored.name:
+            self._fill(out, self.tensors[0], self.shape, region)
+            return out
+        for number, tensor in enumerate(self.tensors[region[0]]):
+            self._fill(out[number, ...], tensor, self.shape[1:], region[1:])
         return out
+
+    def _fill(
+        self, out: np.ndarray, tensor: Tensor, shape: tuple[int, ...], region: Region
+    ) -> None:
+        at = self.stored
+        if out.shape == shape and at.parts == 1 and not at.transposed:
+            return tensor.read_into(out)
+        array = tensor.mapped().swapaxes(1, 2) if at.transposed else tensor.mapped()
+        if at.parts > 1:
+            array = array.reshape(shape[0], shape[1] * at.parts, *shape[2:])
+            parts = array[:, at.part :: at.parts], np.split(array, at.parts, 1)[at.part]
+            array = parts[0] if at.interleaved else parts[1]
+        out[...] = array.reshape(shape)[region]
 
 
 class Finder:
@@ -118,20 +125,19 @@ class Finder:
         be joined or transposed, so their outputs are axis 1.
         """
         if "{expert}" in stored.name:
-            pieces = []
+            tensors = []
             for expert in range(shape[0]):
                 tensor = self._checked(
                     stored.name.format(expert=expert), shape[1:], dtypes, squeeze
                 )
                 dtypes = [tensor.dtype]  # The experts are read into one array.
-                pieces.append((tensor, 0))
-            return Located(shape, pieces, stored)
+                tensors.append(tensor)
+            return Located(shape, tensors, stored)
         if stored.parts == 1 and not stored.transposed:
-            return Located(shape, [(self._checked(stored.name, shape, dtypes, squeeze), 0)], stored)
+            return Located(shape, [self._checked(stored.name, shape, dtypes, squeeze)], stored)
         each = (shape[1] * stored.parts, *shape[2:])
         wanted = (shape[0], *(each[::-1] if stored.transposed else each))
-        tensor = self._checked(stored.name, wanted, dtypes, squeeze)
-        return Located(shape, [(tensor, i * math.prod(each)) for i in range(shape[0])], stored)
+        return Located(shape, [self._checked(stored.name, wanted, dtypes, squeeze)], stored)
 
     def check_all_used(self) -> None:
         if self._unused:

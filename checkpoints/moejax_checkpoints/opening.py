@@ -2,6 +2,7 @@
 
 import os
 
+from moejax_checkpoints import families
 from moejax_checkpoints.checkpoint import Checkpoint
 from moejax_checkpoints.errors import CheckpointError
 from moejax_checkpoints.files import CONFIG, MANIFEST, Files
@@ -16,4 +17,4 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None) -> Che
         return Saved(files)
     if not files.has(CONFIG) and any(files.folder.glob(f"data-*/{MANIFEST}")):
         raise CheckpointError(f"the save to {files.folder} has not finished")
-    return Published(files)
+    return Published(files, *families.identify(files))

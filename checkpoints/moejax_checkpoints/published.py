@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from moejax_checkpoints import conventions, families, matrices
+from moejax_checkpoints import conventions, matrices
 from moejax_checkpoints.checkpoint import Pending
 from moejax_checkpoints.errors import CheckpointError
+from moejax_checkpoints.families.common import Family
 from moejax_checkpoints.files import Files
 from moejax_checkpoints.names import Finder, Stored, stored_at
 from moejax_checkpoints.settings import Settings
-from moejax_checkpoints.tensors import list_tensors
+from moejax_checkpoints.tensors import Tensor, list_tensors
 from moejax_checkpoints.tokenizer import Tokenizer, load_tokenizer
 from moejax_kernels.quantized import Weight
 from moejax_models.weights import WeightSpec
@@ -22,9 +23,8 @@ from moejax_models.weights import WeightSpec
 class Published:
     """A `Checkpoint`."""
 
-    def __init__(self, files: Files) -> None:
-        self.files = files
-        self._settings, self._family = families.identify(files)
+    def __init__(self, files: Files, settings: Settings, family: Family) -> None:
+        self.files, self._settings, self._family = files, settings, family
         self._convention = conventions.read(self._settings, files, self._family.prefix)
         self.formats = {scheme.format for scheme in self._convention.schemes}
         self.config = self._family.translate(self._settings)
@@ -50,18 +50,21 @@ class Published:
         finder = self._finder()
         if self.config.tied_head:
             self._take_copy_of_embedding(finder)
-        found = {
-            spec.name: self._cache_scales(finder, spec)
-            if spec.role == "cache scales"
-            else matrices.locate(finder, spec, self._convention)
-            for spec in specs
-        }
+        found = {spec.name: self._pending(finder, spec) for spec in specs}
         finder.check_all_used()
         return found
 
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return list_tensors(self.files.shards(self._family.stem))
+
+    def _pending(self, finder: Finder, spec: WeightSpec) -> Pending:
+        if spec.role == "cache scales":
+            return self._cache_scales(finder, spec)
+        return matrices.locate(finder, spec, self._convention)
+
     def _finder(self) -> Finder:
-        family = self._family
-        tensors = list_tensors(self.files.shards(family.stem))
+        family, tensors = self._family, self._tensors
         prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
         # DeepSeek's layers for multi-token prediction follow the model's own.
         text = self._settings.text()
@@ -102,4 +105,4 @@ class Published:
         # A latent is a key as much as a value, and is calibrated as one.
         latent = self.config.layers[layer].attention.latent
         scales = np.array([key, key if latent else value], np.float32)
-        return Pending(matrices.like(scales), functools.partial(jax.device_put, scales))
+        return Pending(matrices.like(scales), lambda _: jax.device_put(scales))

@@ -1,4 +1,4 @@
-"""Reads tensors from safetensors files, a few rows at a time if need be.
+"""Reads tensors from safetensors files, whole or in part.
 
 The safetensors library maps whole files, which counts towards the process's memory, and its NumPy
 side has no FP8. The format is a length, a JSON header and raw bytes, so it is read here.
@@ -43,12 +43,21 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
-    def read_into(self, out: np.ndarray, first: int = 0) -> None:
-        """Fills the contiguous array `out` with the tensor's elements from number `first` on."""
+    def read_into(self, out: np.ndarray) -> None:
+        """Fills the contiguous array `out` with all of the tensor."""
         with self.path.open("rb") as file:
-            file.seek(self.offset + first * self.dtype.itemsize)
+            file.seek(self.offset)
             if file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
                 raise CheckpointError(f"{self.path} was truncated while it was being read")
+
+    def mapped(self) -> np.ndarray:
+        """The tensor as an array, of which only the parts that are used are read."""
+        size = math.prod(self.shape) * self.dtype.itemsize
+        try:
+            data = np.memmap(self.path, np.uint8, "r", self.offset, (size,))
+        except ValueError:
+            raise CheckpointError(f"{self.path} was truncated while it was being read") from None
+        return data.view(self.dtype).reshape(self.shape)
 
 
 def list_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:

@@ -51,9 +51,20 @@ def round_activations(x: jax.Array, weight: QuantizedArray) -> jax.Array:
     """The float32 values that `x` [M, K] takes in FP8, for a product with `weight` [N, K]."""
     if weight.input_scale is not None:
         return to_fp8(x / weight.input_scale).astype(jnp.float32) * weight.input_scale
-    group = GROUP if weight.format in ("nvfp4", "int4") else block_of(weight)[1]
+    return dequantize(quantize_activations(x, weight))
+
+
+def activation_group(weight: QuantizedArray) -> int | None:
+    """How many inputs share an FP8 scale from their maximum: 0 for all, None if it is fixed."""
+    if weight.input_scale is not None:
+        return None
+    return GROUP if weight.format in ("nvfp4", "int4") else block_of(weight)[1]
+
+
+def quantize_activations(x: jax.Array, weight: QuantizedArray) -> QuantizedArray:
+    """`x` [M, K] in FP8, for a product with a weight that has no fixed scale for it."""
     exponents = weight.power_of_two or weight.format.startswith("mx")
-    return dequantize(_quantize(x, "mxfp8" if exponents else "fp8-block", (1, group)))
+    return _quantize(x, "mxfp8" if exponents else "fp8-block", (1, activation_group(weight) or 0))
 
 
 def _quantize(x: jax.Array, format: str, block: Block | None) -> QuantizedArray:

@@ -1,5 +1,7 @@
 """Grouped-query attention: dense, windowed or block-sparse."""
 
+import dataclasses
+
 import jax
 from flax import nnx
 
@@ -7,20 +9,22 @@ from moejax_kernels import paged_attention, sparse_attention
 from moejax_models.cache import LayerCache, store
 from moejax_models.config import AttentionConfig, ModelConfig
 from moejax_models.indexer import Indexer
-from moejax_models.layers import Linear, RMSNorm
+from moejax_models.layers import Linear, PartialLinear, RMSNorm
 from moejax_models.rope import rotate, scale_queries
 from moejax_models.step import Step
 from moejax_models.weights import Scope
 
 
 class Attention(nnx.Module):
-    def __init__(self, scope: Scope, config: AttentionConfig, model: ModelConfig) -> None:
+    def __init__(
+        self, scope: Scope, config: AttentionConfig, model: ModelConfig, inputs: int | None = None
+    ) -> None:
         self.config = config
-        hidden, width = model.hidden_size, config.head_dim
-        self.q = Linear(scope / "q", hidden, config.heads * width, config.bias)
-        self.k = Linear(scope / "k", hidden, config.kv_heads * width, config.bias)
-        self.v = Linear(scope / "v", hidden, config.kv_heads * width, config.bias)
-        self.o = Linear(scope / "o", config.heads * width, hidden, config.bias)
+        hidden, inputs, width = model.hidden_size, inputs or model.hidden_size, config.head_dim
+        self.q = Linear(scope / "q", inputs, config.heads * width, config.bias)
+        self.k = Linear(scope / "k", inputs, config.kv_heads * width, config.bias)
+        self.v = Linear(scope / "v", inputs, config.kv_heads * width, config.bias)
+        self.o = PartialLinear(scope / "o", config.heads * width, hidden, config.bias)
         if config.qk_norm:
             self.q_norm = RMSNorm(scope / "q_norm", width, model)
             self.k_norm = RMSNorm(scope / "k_norm", width, model)
@@ -29,6 +33,12 @@ class Attention(nnx.Module):
         if config.sinks:
             self.sinks = (scope / "sinks").param("sinks", config.heads)
         self.cache_scales = (scope / "cache_scales").param("cache scales", 2)
+
+    @property
+    def held(self) -> AttentionConfig:
+        """The config with the heads that this device holds."""
+        q, k = (a.weight.get_value().shape[0] // self.config.head_dim for a in (self.q, self.k))
+        return dataclasses.replace(self.config, heads=q, kv_heads=k)
 
     def __call__(self, x: jax.Array, cache: LayerCache, step: Step) -> tuple[jax.Array, LayerCache]:
         """x [T, hidden] -> [T, hidden], and the cache with these tokens in it."""

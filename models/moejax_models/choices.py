@@ -13,13 +13,13 @@ from moejax_kernels.quantized import Weight, format_of
 from moejax_models.attention import Attention
 from moejax_models.cache import PAGE_SIZE, empty_layer
 from moejax_models.config import AttentionConfig
-from moejax_models.decoder import Decoder
+from moejax_models.decoder import Stack
 from moejax_models.feed_forward import Moe
 from moejax_models.latent import LatentAttention
 from moejax_models.layers import Linear
 
 
-def products(model: Decoder) -> Iterator[tuple[Sequence[Weight], int]]:
+def products(model: Stack) -> Iterator[tuple[Sequence[Weight], int]]:
     """Each linear weight, and each layer's gate, up and down, with the number a token chooses."""
     for path, module in nnx.iter_modules(model):
         if isinstance(module, Linear) and path[-1] != "kv_up":  # That one is absorbed.
@@ -28,7 +28,7 @@ def products(model: Decoder) -> Iterator[tuple[Sequence[Weight], int]]:
             yield module.experts.matrices, module.config.routing.top_k
 
 
-def choices(model: Decoder, tokens: int, context: int) -> Iterator[tuple[str, Choice]]:
+def choices(model: Stack, tokens: int, context: int) -> Iterator[tuple[str, Choice]]:
     """Each operation, with its shape, and its backend in a step of one sequence's `tokens`.
 
     The model may be shapes alone. Raises if a backend that was named cannot run one.
@@ -41,13 +41,13 @@ def choices(model: Decoder, tokens: int, context: int) -> Iterator[tuple[str, Ch
         yield f"{operation} {_label(weights[0])}", choice
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Attention | LatentAttention):
-            yield from _attention(model, module.config, tokens, context)
+            yield from _attention(model, module.held, tokens, context)
         elif isinstance(module, Moe):
             yield "routing", routing.choose(options.routing)
 
 
 def _attention(
-    model: Decoder, config: AttentionConfig, tokens: int, context: int
+    model: Stack, config: AttentionConfig, tokens: int, context: int
 ) -> Iterator[tuple[str, Choice]]:
     options, dtype = model.options, jnp.dtype(model.dtype)
     cache = jax.eval_shape(lambda: empty_layer(config, 1, model.dtype, options.kv_cache == "fp8"))

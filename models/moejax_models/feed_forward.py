@@ -3,12 +3,14 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 from moejax_kernels import experts, route
 from moejax_kernels.quantized import Weight
 from moejax_kernels.swiglu import activate
 from moejax_models.config import MlpConfig, MoeConfig
-from moejax_models.layers import Linear, Table
+from moejax_models.layers import Linear, PartialLinear, Table
+from moejax_models.parallel import EXPERT
 from moejax_models.step import Step
 from moejax_models.weights import Role, Scope
 
@@ -18,7 +20,7 @@ class Mlp(nnx.Module):
         self.swiglu = config.swiglu
         self.gate = Linear(scope / "gate", hidden, config.width)
         self.up = Linear(scope / "up", hidden, config.width)
-        self.down = Linear(scope / "down", config.width, hidden)
+        self.down = PartialLinear(scope / "down", config.width, hidden)
 
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         """[T, hidden] -> [T, hidden]."""
@@ -43,6 +45,8 @@ class Experts(nnx.Module):
 
     def __call__(self, x: jax.Array, ids: jax.Array, weights: jax.Array, step: Step) -> jax.Array:
         """x [T, hidden], ids and weights [T, k] -> [T, hidden]."""
+        if step.options.parallel.expert > 1:  # Other devices' experts become empty choices.
+            ids -= lax.axis_index(EXPERT) * self.matrices[0].shape[0]
         biases = None
         if self.config.bias:
             biases = [bias.get_value() for bias in (self.gate_bias, self.up_bias, self.down_bias)]

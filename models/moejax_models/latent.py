@@ -1,5 +1,7 @@
 """Latent attention (MLA), which caches one latent and one rotated key a token for all heads."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -10,7 +12,7 @@ from moejax_kernels.attention.xla import contract
 from moejax_kernels.gemm.xla import widen
 from moejax_models.cache import LayerCache, store
 from moejax_models.config import AttentionConfig, ModelConfig
-from moejax_models.layers import Linear, RMSNorm
+from moejax_models.layers import Linear, PartialLinear, RMSNorm
 from moejax_models.rope import rotate, scale_queries
 from moejax_models.step import Step
 from moejax_models.weights import Scope
@@ -39,12 +41,18 @@ class LatentAttention(nnx.Module):
         self.kv_up = Linear(
             scope / "kv_up", latent.rank, heads * (self.plain_dim + latent.value_dim)
         )
-        self.o = Linear(scope / "o", heads * latent.value_dim, hidden)
+        self.o = PartialLinear(scope / "o", heads * latent.value_dim, hidden)
         self.cache_scales = (scope / "cache_scales").param("cache scales", 2)
+
+    @property
+    def held(self) -> AttentionConfig:
+        """The config with the heads that this device holds."""
+        heads = self.o.weight.get_value().shape[1] // self.latent.value_dim
+        return dataclasses.replace(self.config, heads=heads)
 
     def __call__(self, x: jax.Array, cache: LayerCache, step: Step) -> tuple[jax.Array, LayerCache]:
         """x [T, hidden] -> [T, hidden], and the cache with these tokens in it."""
-        config, rank = self.config, self.latent.rank
+        config, rank = self.held, self.latent.rank
         if self.latent.query_rank:
             q = self.q_up(self.q_norm(self.q_down(x, step)), step)
         else:

@@ -14,7 +14,8 @@ from moejax_kernels.quantized import Weight, format_of
 from moejax_kernels.rounding import TARGETS, fold_scales
 from moejax_models.weights import WeightSpec
 
-_FLOAT32 = ("float32 router", "selection bias", "sinks", "cache scales")
+_DTYPES = dict.fromkeys(("float32 router", "selection bias", "sinks", "cache scales"), "float32")
+_DTYPES["token map"] = "int32"
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -50,7 +51,7 @@ class Precision:
                 )
 
     def form(self, spec: WeightSpec) -> "Form":
-        dtype = "float32" if spec.role in _FLOAT32 else self.dtype
+        dtype = _DTYPES.get(spec.role, self.dtype)
         if spec.role != "matrix" or any(matches(p, spec.name) for p in self.exclude):
             return Form(dtype, widen=True)
         return Form(dtype, self.quantize, fold=self.fold_scales)

@@ -5,7 +5,7 @@ import math
 from flax import nnx
 
 from moejax_kernels.quantized import Weight
-from moejax_models.decoder import Decoder
+from moejax_models.decoder import Decoder, Stack
 from moejax_models.feed_forward import Moe
 from moejax_models.layers import Linear
 from moejax_models.weights import size_in_bytes
@@ -23,7 +23,7 @@ def active_parameters(model: Decoder) -> int:
     return parameters(model) - round(idle)
 
 
-def matrices(model: Decoder) -> list[Weight]:
+def matrices(model: Stack) -> list[Weight]:
     """The linear and expert matrices."""
     linears = (m.weight.get_value() for _, m in nnx.iter_modules(model) if isinstance(m, Linear))
     return [*linears, *(matrix for moe in _moes(model) for matrix in moe.experts.matrices)]
@@ -36,7 +36,7 @@ def weight_bytes_read(model: Decoder, tokens: int) -> int:
     return size_in_bytes(model) - round(idle) - embedding
 
 
-def _moes(model: Decoder) -> list[Moe]:
+def _moes(model: Stack) -> list[Moe]:
     return [module for _, module in nnx.iter_modules(model) if isinstance(module, Moe)]
 
 

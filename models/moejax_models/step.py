@@ -7,15 +7,17 @@ import jax
 
 from moejax_kernels import RaggedBatch, TuningTable
 from moejax_kernels.backends import BACKENDS
-from moejax_kernels.errors import check_choice
-from moejax_kernels.quantized import ACTIVATIONS, QuantizedArray, Weight
+from moejax_kernels.errors import ArgumentError, check_choice
+from moejax_kernels.quantized import ACTIVATIONS, QuantizedArray, Weight, fp8_inputs
+from moejax_kernels.rounding import activation_group
+from moejax_models.parallel import Parallel
 
 OPERATIONS = ("linear", "routing", "experts", "attention", "selection", "sparse_attention")
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelOptions:
-    """How products' inputs and the cache are rounded, and the backend asked for each operation."""
+    """How inputs and the cache are rounded, each operation's backend, and the devices' layout."""
 
     activations: str = "auto"
     kv_cache: str = "auto"
@@ -26,6 +28,7 @@ class KernelOptions:
     selection: str = "auto"
     sparse_attention: str = "auto"
     tuning: TuningTable | None = None
+    parallel: Parallel = Parallel()
 
     @classmethod
     def parse(
@@ -34,6 +37,7 @@ class KernelOptions:
         kv_cache: str,
         backend: str | Mapping[str, str],
         tuning: TuningTable | None = None,
+        parallel: Parallel | None = None,
     ) -> "KernelOptions":
         """Takes one backend for all operations, or one for each of some."""
         check_choice("activations", activations, ACTIVATIONS)
@@ -42,12 +46,19 @@ class KernelOptions:
         for operation, name in named.items():
             check_choice("an operation in backend", operation, OPERATIONS)
             check_choice("backend", name, BACKENDS)
-        return cls(activations, kv_cache, **named, tuning=tuning)
+        if not isinstance(parallel, Parallel | None):
+            raise ArgumentError(f"parallel takes a moejax.Parallel; got {parallel!r:.60}")
+        return cls(activations, kv_cache, **named, tuning=tuning, parallel=parallel or Parallel())
 
     def rounding(self, weights: Sequence[Weight]) -> str:
         """The `activations` of an operation on `weights`, which the model may hold unquantized."""
         quantized = any(isinstance(weight, QuantizedArray) for weight in weights)
         return self.activations if quantized else "unquantized"
+
+    def rounding_group(self, weight: Weight) -> int | None:
+        """How many of a weight's inputs share an FP8 scale from their maximum, if any; 0 is all."""
+        (rounds,) = fp8_inputs([weight], self.rounding([weight]))
+        return activation_group(weight) if rounds and isinstance(weight, QuantizedArray) else None
 
 
 @jax.tree_util.register_dataclass

@@ -13,6 +13,7 @@ from flax import nnx
 from moejax_kernels.quantized import Weight
 
 # An "offset" is a norm's weight to which 1 is added. Cache scales are [2], for keys and values.
+# A token map holds the id that each row of a draft's head stands for.
 Role = Literal[
     "matrix",
     "router",
@@ -25,6 +26,7 @@ Role = Literal[
     "norm",
     "offset",
     "cache scales",
+    "token map",
 ]
 
 
@@ -51,7 +53,7 @@ class Scope:
         return Scope(self.source, (*self.path, str(name)))
 
     def param(self, role: Role, *shape: int) -> nnx.Variable[Any]:
-        kind = nnx.Variable if role == "cache scales" else nnx.Param
+        kind = nnx.Variable if role in ("cache scales", "token map") else nnx.Param
         return kind(self.source(WeightSpec(".".join(self.path), shape, role)))
 
 

@@ -17,6 +17,8 @@ def convert(
     quantize: flags.Quantize = None,
     exclude: flags.Exclude = None,
     fold_scales: flags.FoldScales = False,
+    tensor: flags.Tensor = 1,
+    expert: flags.Expert = 1,
     revision: flags.Revision = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     overwrite: Annotated[
@@ -31,6 +33,8 @@ def convert(
         quantize=quantize,
         exclude=exclude or (),
         fold_scales=fold_scales,
+        activations="unquantized",  # Nothing is computed, so no layout is refused for that.
+        parallel=moejax.Parallel(tensor=tensor, expert=expert),
         max_context=1,  # So that no room is kept for a cache.
         max_batch=1,
         revision=revision,

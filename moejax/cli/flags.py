@@ -9,6 +9,7 @@ from typer import Option
 
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.rounding import TARGETS
+from moejax_models.parallel import Parallel
 
 Dtype = Annotated[str, Option(help="bfloat16 or float32.")]
 Quantize = Annotated[str | None, Option(help=f"Quantize while loading: {', '.join(TARGETS)}.")]
@@ -24,6 +25,12 @@ Backend = Annotated[
 Tuning = Annotated[str | None, Option(help="A table that moejax tune wrote.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 TopBlocks = Annotated[str | None, Option(help="Sparse attention's blocks a query, or all.")]
+Tensor = Annotated[
+    int, Option("--tensor", "--tensor-parallel", help="Devices that share each expert's width.")
+]
+Expert = Annotated[
+    int, Option("--expert", "--expert-parallel", help="Groups of devices that the experts go to.")
+]
 MaxContext = Annotated[int | None, Option(help="The most tokens in a prompt and its reply.")]
 MaxBatch = Annotated[int | None, Option(help="The most sequences that run at once.")]
 CacheBytes = Annotated[int | None, Option(help="The size of the cache.")]
@@ -57,13 +64,23 @@ def _load_options(
     top_blocks: TopBlocks = None,
     backend: Backend = "auto",
     tuning: Tuning = None,
+    tensor: Tensor = 1,
+    expert: Expert = 1,
+    draft: Annotated[str | None, Option(help="An Eagle or Eagle3 for this model.")] = None,
+    draft_tokens: Annotated[int, Option(help="Tokens that the draft guesses at a time.")] = 3,
+    draft_layers: Annotated[
+        list[int] | None, Option(help="A layer whose input an Eagle3 reads; repeatable.")
+    ] = None,
     max_context: MaxContext = None,
     max_batch: MaxBatch = None,
     cache_bytes: CacheBytes = None,
     revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> dict[str, Any]:
-    return locals() | {
+    options = {name: value for name, value in locals().items() if name not in ("tensor", "expert")}
+    return options | {
+        "parallel": Parallel(tensor=tensor, expert=expert),
+        "draft_layers": draft_layers or None,
         "exclude": exclude or (),
         "top_blocks": parse_top_blocks(top_blocks),
         "backend": parse_backend(backend),

@@ -71,5 +71,7 @@ def generate(
     request: Any = [{"role": "user", "content": prompt}] if chat else prompt
     completion = lm.generate(request, **vars(settings), on_text=write)
     write("\n")
+    if completion.drafted:
+        print(f"(acceptance rate {completion.acceptance_rate:.1%})", file=sys.stderr)
     if completion.finish_reason == "length":
         print(f"(stopped at --max-new-tokens {max_new_tokens})", file=sys.stderr)

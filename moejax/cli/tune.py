@@ -1,5 +1,6 @@
 """`moejax tune`."""
 
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -10,16 +11,19 @@ from typer import Argument, Option
 
 from moejax.bench.moe import SHAPES
 from moejax.bench.products import weight_specs
+from moejax.blueprint import Blueprint
 from moejax.cli import flags
 from moejax.cli.output import plain, write_rows
 from moejax.describe import STEP_SIZES
 from moejax.plan import open_source, precision_for
 from moejax.tuner import cases, run
 from moejax.tuner.files import read_table
+from moejax_kernels.errors import ArgumentError
 from moejax_kernels.gemm.tuning import file_name
 from moejax_kernels.quantized import Weight, fp8_inputs
 from moejax_models.choices import products
-from moejax_models.decoder import outline
+from moejax_models.decoder import Decoder
+from moejax_models.parallel import Parallel
 from moejax_models.presets import PRESETS
 from moejax_models.step import KernelOptions
 
@@ -37,17 +41,22 @@ def tune(
     exclude: flags.Exclude = None,
     fold_scales: flags.FoldScales = False,
     activations: flags.Activations = "auto",
+    tensor: flags.Tensor = 1,
+    expert: flags.Expert = 1,
     revision: flags.Revision = None,
     json: flags.Json = False,
 ) -> None:
     """Find the fastest kernels and tiles for a model's shapes on this GPU, and write a table."""
-    options, device = KernelOptions.parse(activations, "auto", "auto"), run.device_to_tune()
+    parallel, device = Parallel(tensor=tensor, expert=expert), run.device_to_tune()
+    options = KernelOptions.parse(activations, "auto", "auto", parallel=parallel)
     path = Path(output or file_name(device)).expanduser()
     if path.exists():
         read_table(path)  # First, since the config may need a download.
     held = "bfloat16", quantize, exclude or (), fold_scales
     found: Sequence[tuple[Sequence[Weight], int]]
     if model in SHAPES and model not in PRESETS and not os.path.isdir(model):
+        if parallel.devices > 1:
+            raise ArgumentError(f"--tensor and --expert split a model, and {model} is one shape")
         (shape, top_k), precision = SHAPES[model], precision_for(None, *held)
         specs = weight_specs(shape)
         found = [([precision.abstract(spec) for spec in specs], top_k)]
@@ -55,8 +64,8 @@ def tune(
         checkpoint, config = open_source(model, revision)
         precision = precision_for(checkpoint, *held)
         stored = checkpoint.expected if checkpoint else lambda spec: None
-        shapes, specs = outline(config, lambda s: precision.abstract(s, stored(s)), options)
-        found = list(products(shapes))
+        target = Blueprint(functools.partial(Decoder, config), precision, stored, options)
+        found, specs = list(products(target.share)), target.specs
     precision.check_patterns(specs)
     fp8_inputs([w for weights, _ in found for w in weights], activations)  # Raises if none rounds.
     todo, left = cases.cases_of(found, options, tokens, only)

@@ -12,12 +12,13 @@ from moejax import progress
 from moejax.engine import programs
 from moejax.engine.inputs import bucket, decode_inputs, padded, prefill_inputs
 from moejax.engine.pages import pages_for
-from moejax.engine.programs import HEAD_ROWS, FlatModel
+from moejax.engine.programs import HEAD_ROWS
 from moejax.engine.request import Request
 from moejax.engine.scheduler import Running, Scheduler
+from moejax.engine.spmd import FlatModel, new_cache
 from moejax.memory import Limits, out_of_memory_named
+from moejax_kernels import RaggedBatch
 from moejax_kernels.errors import MoejaxError
-from moejax_models.cache import Cache
 from moejax_models.decoder import Decoder
 
 
@@ -30,7 +31,8 @@ class Engine:
         # A CPU pays for padding and takes long over a step; an accelerator pays for each trip.
         self.least_chunk, self.most_chunk = (16, 512) if on_cpu else (128, 8192)
         self.short_trip, self.long_trip = (1, 16) if on_cpu else (8, programs.MOST_STEPS)
-        self._cache: Cache | None = None
+        self.step_tokens, self.lookahead = 1, 0  # The most tokens a step; and see `Scheduler`.
+        self._cache: Any = None
         self._lock, self._busy = threading.RLock(), False
         self._compiled: set[str] = set()
 
@@ -68,7 +70,8 @@ class Engine:
         `on_step` gets the slots and the number of new tokens after each prefill and each trip.
         """
         width = min(bucket(count), self.limits.max_batch)
-        scheduler = Scheduler(requests, width, self.limits.pages, self.long_trip)
+        horizon = self.long_trip * self.step_tokens
+        scheduler = Scheduler(requests, width, self.limits.pages, horizon, self.lookahead)
         with self.in_use() as model:
             while scheduler.refill():
                 slots = scheduler.slots
@@ -107,7 +110,7 @@ class Engine:
                 raise MoejaxError("this model is already running; on_text cannot call it")
             self._busy = True
             try:
-                yield FlatModel(*jax.tree.flatten(self.model))
+                yield FlatModel.of(self.model)
             finally:
                 self._busy = False
 
@@ -115,11 +118,15 @@ class Engine:
         return padded(pages, pages_for(self.limits.max_context), 0)
 
     def prefill(
-        self, model: FlatModel, chunk: list[list[int]], lengths: list[int], table: Any
-    ) -> list[jax.Array]:
+        self, model: FlatModel, chunk: list[list[int]], lengths: list[int], table: Any,
+        following: Sequence[int] = (),
+    ) -> list[jax.Array]:  # fmt: skip
+        """`following` has the token after each slot's chunk, where one is known."""
         tokens, batch = prefill_inputs(chunk, lengths, table, self.least_chunk)
         what = f"prefill for {len(tokens)} tokens, batch {len(chunk)}"
-        return self._run(what, programs.prefill, model, tokens, batch)
+        return self._run(
+            what, self._prefill, model, tokens, batch, padded([following], len(chunk), 0)[0]
+        )
 
     def prefill_admitted(
         self, model: FlatModel, scheduler: Scheduler, table: Any
@@ -127,7 +134,9 @@ class Engine:
         """After each chunk: by slot, the sequences that it completed, and their last states."""
         while any(chunk := scheduler.next_chunk(self.most_chunk)):
             taking = [s if new else None for s, new in zip(scheduler.slots, chunk, strict=True)]
-            _, last = self.prefill(model, chunk, [s.prefilled if s else 0 for s in taking], table)
+            lengths = [s.prefilled if s else 0 for s in taking]
+            following = [s.tokens[min(s.prefilled, len(s.tokens) - 1)] if s else 0 for s in taking]
+            _, last = self.prefill(model, chunk, lengths, table, following)
             yield [s if s and s.prefilled == len(s.tokens) else None for s in taking], last
 
     def _first_tokens(
@@ -148,14 +157,12 @@ class Engine:
         if not state.budget.any():
             return 0
         args = (state, table, sampling, stops, np.int32(steps))
-        results = self._run(
-            f"the decode loop for batch {len(table)}", programs.decode, model, *args
-        )
-        return _deliver(slots, *(result[:steps] for result in jax.device_get(results)))
+        results = self._run(f"the decode loop for batch {len(table)}", self._trip, model, *args)
+        return self._deliver_trip(slots, jax.device_get(results), steps)
 
     def _run(self, what: str, program: Callable[..., Any], model: Any, *args: Any) -> list[Any]:
         """Calls a program that consumes the cache. If it fails, the next call makes a new cache."""
-        cache, self._cache = self._cache or self.model.empty_cache(self.limits.pages), None
+        cache, self._cache = self._cache or self._new_cache(model), None
         first = what not in self._compiled
         with progress.notice(f"Compiling {what}...") if first else contextlib.nullcontext():
             cache, *results = program(model, cache, *args)
@@ -164,14 +171,24 @@ class Engine:
         self._cache = cache
         return results
 
+    # What an engine with a draft does differently.
+
+    def _new_cache(self, model: FlatModel) -> Any:
+        return new_cache(lambda share: share.empty_cache(self.limits.pages), model)
+
+    def _prefill(
+        self, model: FlatModel, cache: Any, tokens: Any, batch: RaggedBatch, following: Any
+    ) -> Any:
+        return programs.prefill(model, cache, tokens, batch)
+
+    def _trip(self, model: FlatModel, cache: Any, *args: Any) -> Any:
+        return programs.decode(model, cache, *args)
+
+    def _deliver_trip(self, slots: Sequence[Running | None], results: Any, steps: int) -> int:
+        return _deliver(slots, *(result[:steps] for result in results))
+
 
 def _deliver(slots: Sequence[Running | None], tokens: np.ndarray, logprobs: np.ndarray) -> int:
     """Gives the requests their tokens [steps, B]. Returns how many they took."""
-    taken = 0
-    for running, *results in zip(slots, tokens.T.tolist(), logprobs.T.tolist(), strict=True):
-        for token, logprob in zip(*results, strict=True):
-            if running is None or running.request.finish_reason:
-                break
-            running.request.add(token, logprob)
-            taken += 1
-    return taken
+    rows = zip(slots, tokens.T.tolist(), logprobs.T.tolist(), strict=True)
+    return sum(running.request.extend(*own) for running, *own in rows if running)

@@ -12,10 +12,10 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def prefix_keys(tokens: Sequence[int]) -> list[bytes]:
-    """A key for each full page of `tokens`, which stands for all the tokens up to its end."""
-    digest, keys = hashlib.sha256(), []
-    for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
+def prefix_keys(tokens: Sequence[int], lookahead: int) -> list[bytes]:
+    """A key for each full page, which stands for all `tokens` up to `lookahead` past its end."""
+    digest, keys = hashlib.sha256(array.array("i", tokens[:lookahead])), []
+    for end in range(PAGE_SIZE + lookahead, len(tokens) + 1, PAGE_SIZE):
         digest.update(array.array("i", tokens[end - PAGE_SIZE : end]))
         keys.append(digest.digest())
     return keys

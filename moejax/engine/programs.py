@@ -1,32 +1,20 @@
 """The compiled programs. They take the model's arrays as arguments and write the cache in place."""
 
-import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from moejax.engine.sampling import Sampling, logprobs_of, sample
+from moejax.engine.spmd import program
 from moejax_kernels import RaggedBatch
 from moejax_models.cache import Cache
 from moejax_models.decoder import Decoder
 
 MOST_STEPS = 64  # Of one trip through the decode loop.
 HEAD_ROWS = 256  # Rows of logits that are on the device at once.
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class FlatModel:
-    """A model taken apart once, since walking its modules at every call takes milliseconds."""
-
-    arrays: list[jax.Array]
-    structure: Any = dataclasses.field(metadata={"static": True})
-
-    def build(self) -> Decoder:
-        return jax.tree.unflatten(self.structure, self.arrays)
 
 
 class Slots(NamedTuple):
@@ -53,45 +41,45 @@ class _Trip(NamedTuple):
     logprobs: jax.Array
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
+@program
 def prefill(
-    model: FlatModel, cache: Cache, tokens: jax.Array, batch: RaggedBatch
+    model: Decoder, cache: Cache, tokens: jax.Array, batch: RaggedBatch
 ) -> tuple[Cache, jax.Array, jax.Array]:
     """Puts a chunk of prompt tokens [T] in the cache.
 
     Also returns their final hidden states [T, hidden], and each sequence's last one [B, hidden].
     """
-    output = model.build()(tokens, batch, cache)
+    output = model(tokens, batch, cache)
     return output.cache, output.hidden, output.hidden[batch.starts[1:] - 1]
 
 
-@jax.jit
+@program
 def first_token(
-    model: FlatModel, hidden: jax.Array, sampling: Sampling, drawn: jax.Array
+    model: Decoder, hidden: jax.Array, sampling: Sampling, drawn: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The states [B, hidden] at a prefill's ends -> tokens [B] and their log-probabilities [B].
 
     `drawn` [B] counts the tokens that each sequence generated before it was preempted.
     """
-    return sample(model.build().logits(hidden), sampling, drawn)
+    return sample(model.logits(hidden), sampling, drawn)
 
 
-@jax.jit
-def head(model: FlatModel, hidden: jax.Array) -> jax.Array:
+@program
+def head(model: Decoder, hidden: jax.Array) -> jax.Array:
     """Final hidden states [T, hidden] -> logits [T, vocabulary]."""
-    return model.build().logits(hidden)
+    return model.logits(hidden)
 
 
-@jax.jit
-def judge(model: FlatModel, hidden: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+@program
+def judge(model: Decoder, hidden: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The log-probabilities [T] of `tokens` [T] after `hidden` [T, H], and which are likeliest."""
-    logits = model.build().logits(hidden)
+    logits = model.logits(hidden)
     return logprobs_of(tokens, logits), logits.argmax(1) == tokens
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
+@program
 def decode(
-    model: FlatModel,
+    model: Decoder,
     cache: Cache,
     slots: Slots,
     page_table: jax.Array,
@@ -105,7 +93,7 @@ def decode(
     once all are. Returns the cache, and tokens and log-probabilities [MOST_STEPS, B], in which a
     slot's entries after its last mean nothing.
     """
-    decoder, width = model.build(), len(slots.token)
+    width = len(slots.token)
 
     def unfinished(trip: _Trip) -> jax.Array:
         return (trip.step < steps) & (trip.slots.budget > 0).any()
@@ -114,8 +102,8 @@ def decode(
         token, length, drawn, budget = trip.slots
         active = budget > 0
         starts = jnp.arange(width + 1, dtype=jnp.int32)
-        output = decoder(token, RaggedBatch(starts, length * active, page_table), trip.cache)
-        token, logprob = sample(decoder.logits(output.hidden), sampling, drawn)
+        output = model(token, RaggedBatch(starts, length * active, page_table), trip.cache)
+        token, logprob = sample(model.logits(output.hidden), sampling, drawn)
         going_on = active & (token[:, None] != stop_tokens).all(1)
         return _Trip(
             trip.step + 1,

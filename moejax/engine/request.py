@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from moejax.completion import Completion
@@ -71,6 +71,17 @@ class Request:
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     finish_reason: str | None = None
+    drafted: int = 0
+    accepted: int = 0
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float]) -> int:
+        """Takes tokens until one is the last. Returns how many it took."""
+        before = len(self.token_ids)
+        for token, logprob in zip(tokens, logprobs, strict=False):
+            if self.finish_reason:
+                break
+            self.add(token, logprob)
+        return len(self.token_ids) - before
 
     def add(self, token: int, logprob: float) -> None:
         """Takes the next token, and sets `finish_reason` if it is the last."""
@@ -96,4 +107,6 @@ class Request:
             token_ids=self.token_ids,
             logprobs=self.logprobs,
             finish_reason=self.finish_reason,
+            drafted=self.drafted,
+            accepted=self.accepted,
         )

@@ -30,9 +30,13 @@ class Scheduler:
 
     When pages run out, the youngest gives its own back and waits to be prefilled again. The oldest
     always goes on, since any one request fits the cache. Requests are drawn as they are needed.
+    What the cache holds for a token may depend on the `lookahead` tokens after it.
     """
 
-    def __init__(self, requests: Iterable[Request], slots: int, pages: int, horizon: int) -> None:
+    def __init__(
+        self, requests: Iterable[Request], slots: int, pages: int, horizon: int, lookahead: int = 0
+    ) -> None:
+        self._lookahead = lookahead
         self.slots: list[Running | None] = [None] * slots
         self._running: list[Running] = []  # Oldest first.
         self._next: collections.deque[Request] = collections.deque()
@@ -86,7 +90,7 @@ class Scheduler:
 
     def _admit(self, request: Request) -> bool:
         tokens = request.prompt + request.token_ids
-        keys = prefix_keys(tokens)
+        keys = prefix_keys(tokens, self._lookahead)
         # The last token is always computed, since the next is sampled from its state.
         shared = self._pool.find(keys[: (len(tokens) - 1) // PAGE_SIZE])
         pages = self._pool.take(self._pages_due(request), shared)

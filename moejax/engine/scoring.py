@@ -14,9 +14,10 @@ from moejax import progress
 from moejax.engine import programs
 from moejax.engine.engine import Engine
 from moejax.engine.inputs import bucket
-from moejax.engine.programs import HEAD_ROWS, FlatModel
+from moejax.engine.programs import HEAD_ROWS
 from moejax.engine.request import Request, Settings
 from moejax.engine.scheduler import Scheduler
+from moejax.engine.spmd import FlatModel
 from moejax_kernels.errors import MoejaxError
 
 Target = tuple[int, int, int]  # A row of hidden states, the token after it, and that one's pair.

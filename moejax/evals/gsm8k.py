@@ -57,7 +57,7 @@ class Gsm8k:
                 output=done.text,
                 target=answer.rpartition("#### ")[2],
                 tokens=tokens,
-                truncated=done.finish_reason == "length",
+                completion=done,
             )
             samples.append(sample | grade(done.text or "", answer))
         return samples

@@ -1,6 +1,7 @@
 """What an evaluation records of the model and the software that ran it."""
 
 import collections
+import dataclasses
 import importlib.metadata
 import platform
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from moejax import memory
 from moejax.describe import STEP_SIZES
-from moejax.language_model import LanguageModel, engine_of, origin_of
+from moejax.language_model import LanguageModel, origin_of, plan_of
 from moejax_kernels.quantized import format_of, fp8_inputs
 from moejax_models import sizes
 from moejax_models.choices import choices
@@ -27,7 +28,7 @@ _PACKAGES = (
 
 
 def model_record(lm: LanguageModel) -> dict[str, Any]:
-    model, limits = lm.model, engine_of(lm).limits
+    model, limits = plan_of(lm).target.share, plan_of(lm).limits
     matrices, backends = sizes.matrices(model), collections.defaultdict(set)
     for tokens in STEP_SIZES:
         for operation, choice in choices(model, tokens, limits.max_context):
@@ -41,6 +42,7 @@ def model_record(lm: LanguageModel) -> dict[str, Any]:
         "kv_cache": model.options.kv_cache,
         "backends": {operation: sorted(backends[operation]) for operation in sorted(backends)},
         "device": memory.device_name(),
+        "parallel": dataclasses.asdict(model.options.parallel),
         "max_batch": limits.max_batch,
     }
 

@@ -25,6 +25,8 @@ def evaluation(results: dict[str, Any]) -> str:
         lines += ["", *_table([["group", "items", *metrics], *rows])]
     if results["truncated"]:
         lines.append(f"Cut off by max_new_tokens: {results['truncated']:,}")
+    if (rate := results.get("acceptance_rate")) is not None:
+        lines.append(f"The draft's acceptance rate was {rate:.1%}.")
     if (share := results["dropped_block_share"]) is not None:
         note = "" if share else ", so this says nothing of the block selection"
         lines.append(f"{share:.1%} of the sparse layers' queries dropped a block{note}.")

@@ -71,7 +71,7 @@ class Retrieval:
                 output=done.text,
                 target=codes[id],
                 tokens=tokens,
-                truncated=done.finish_reason == "length",
+                completion=done,
                 group=f"length {length}, depth {depth:g}",
             )
             found = re.findall(r"\d{5,}", (done.text or "").replace(",", ""))

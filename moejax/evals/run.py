@@ -102,6 +102,7 @@ def run(lm: LanguageModel, name: str, task: Task) -> Evaluation:
         if sample["group"] is not None:
             groups.setdefault(sample["group"], []).append(sample)
     tokens = [sample["tokens"] for sample in samples]
+    drafted, accepted = (sum(s.get(key, 0) for s in samples) for key in ("drafted", "accepted"))
     results = {
         "version": VERSION,
         "task": name,
@@ -114,6 +115,7 @@ def run(lm: LanguageModel, name: str, task: Task) -> Evaluation:
         },
         "truncated": sum(sample["truncated"] for sample in samples),
         "dropped_block_share": provenance.dropped_block_share(lm.model.config, tokens),
+        "acceptance_rate": accepted / drafted if drafted else None,
         "seconds": round(time.perf_counter() - start, 1),
         **conditions,
     }

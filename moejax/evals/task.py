@@ -24,23 +24,26 @@ class Task(Protocol):
 
 def make_sample(
     id: str | int, *, item: Any, prompt: Prompt, output: Any, target: Any, tokens: int,
-    truncated: bool = False, group: str | None = None,
+    completion: Completion | None = None, group: str | None = None,
 ) -> Sample:  # fmt: skip
     """A sample but for its scores.
 
     `item` is what makes it the same item in another run, whatever the shots or template. `tokens`
     counts those that went through the model.
     """
-    return {
+    sample = {
         "id": id,
         "group": group,
         "prompt": prompt,
         "output": output,
         "target": target,
-        "truncated": truncated,
+        "truncated": completion is not None and completion.finish_reason == "length",
         "tokens": tokens,
         "digest": hashlib.sha256(json.dumps(item).encode()).hexdigest()[:16],
     }
+    if completion and completion.drafted:
+        sample |= {"drafted": completion.drafted, "accepted": completion.accepted}
+    return sample
 
 
 def few_shot(header: str, shots: Sequence[tuple[str, str]], question: str, chat: bool) -> Prompt:

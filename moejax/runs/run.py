@@ -1,5 +1,6 @@
 """Generates for every prompt of a file that its output does not have yet."""
 
+import collections
 import hashlib
 import json
 import sys
@@ -55,6 +56,7 @@ def run_file(
 
 def _generate(lm: LanguageModel, items: Sequence[Item], results: Results, count: int) -> None:
     start, tokens, failures = time.perf_counter(), 0, []
+    guesses = collections.Counter[str]()
 
     def requests() -> Iterator[Request]:
         for index, item in enumerate(items):
@@ -79,11 +81,14 @@ def _generate(lm: LanguageModel, items: Sequence[Item], results: Results, count:
 
     def write(request: Request) -> None:
         done = request.completion()
-        fields = {
+        fields: dict[str, Any] = {
             "text": done.text,
             "token_ids": done.token_ids,
             "finish_reason": done.finish_reason,
         }
+        if done.drafted:
+            fields["acceptance_rate"] = done.acceptance_rate
+            guesses.update(drafted=done.drafted, accepted=done.accepted)
         results.add((items[request.index].id, request.sample), fields)
         bar.update()
 
@@ -99,6 +104,8 @@ def _generate(lm: LanguageModel, items: Sequence[Item], results: Results, count:
         engine_of(lm).run(requests(), count, on_step=show, on_finish=write)
     seconds = time.perf_counter() - start
     _say(f"Wrote {count:,} results: {tokens:,} tokens in {seconds:,.1f} s, compiling included.")
+    if guesses:
+        _say(f"The draft's acceptance rate was {guesses['accepted'] / guesses['drafted']:.1%}.")
     if failures:
         _say(f"{len(failures):,} of them are errors; the first is for the input's {failures[0]}.")
 

@@ -70,6 +70,15 @@ def test_no_page_leaks_and_none_is_written_while_another_sequence_holds_it(seed)
     assert len(admissions) > 25  # Some were preempted.
 
 
+@pytest.mark.parametrize(("lookahead", "shared"), [(0, [0, 128, 128]), (1, [0, 128, 0])])
+def test_a_draft_shares_a_page_only_if_the_token_after_it_agrees_too(lookahead, shared):
+    prompts = ([0] * 128 + ending for ending in ([1, 1], [1, 2], [2, 1]))
+    requests = [Request(prompt, Settings(max_new_tokens=1)) for prompt in prompts]
+    scheduler = Scheduler(requests, 3, 9, 1, lookahead)
+    scheduler.refill()
+    assert [running.prefilled for running in scheduler.slots] == shared
+
+
 @pytest.mark.slow
 def test_shared_prefixes_and_preemption_change_no_result(monkeypatch):
     """In MiniMax-M3, whose index keys must travel with their pages. The cache has five."""

@@ -6,6 +6,7 @@ import pytest
 
 from moejax.engine import programs
 from moejax.engine.inputs import decode_inputs
+from moejax.engine.spmd import FlatModel
 from moejax_models import presets
 from moejax_models.decoder import outline
 from moejax_models.precision import Precision
@@ -19,7 +20,7 @@ def test_the_decode_loop_needs_little_scratch(quantize):
     model, _ = outline(config, Precision(quantize=quantize).abstract, KernelOptions())
     cache = jax.eval_shape(lambda: model.empty_cache(2048))
     slots, sampling, stops = decode_inputs([None], config.vocab_size)
-    flat, table = programs.FlatModel(*jax.tree.flatten(model)), np.zeros((1, 16), np.int32)
+    flat, table = FlatModel.of(model), np.zeros((1, 16), np.int32)
     lowered = programs.decode.lower(flat, cache, slots, table, sampling, stops, np.int32(1))
     memory = lowered.compile().memory_analysis()
     assert memory.alias_size_in_bytes == size_in_bytes(cache)

@@ -2,13 +2,13 @@
 
 import time
 
-import jax
 import numpy as np
 import pytest
 
 import moejax
 from moejax.engine import programs
 from moejax.engine.inputs import prefill_inputs
+from moejax.engine.spmd import FlatModel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -17,7 +17,7 @@ def scratch_bytes(lm, context):
     """What one chunk of 8,192 tokens needs besides the weights and the cache."""
     table = np.zeros((1, -(-context // 128)), np.int32)
     inputs = prefill_inputs([[0] * 8192], [8192], table, 128)
-    flat = programs.FlatModel(*jax.tree.flatten(lm.model))
+    flat = FlatModel.of(lm.model)
     program = programs.prefill.lower(flat, lm._engine._cache, *inputs).compile()
     return program.memory_analysis().temp_size_in_bytes
 

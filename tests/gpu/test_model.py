@@ -10,6 +10,7 @@ import pytest
 import moejax
 from moejax.engine import programs
 from moejax.engine.inputs import decode_inputs
+from moejax.engine.spmd import FlatModel
 from moejax_kernels import RaggedBatch
 from moejax_models import presets
 from moejax_models.weights import size_in_bytes
@@ -91,7 +92,7 @@ def test_the_loop_copies_neither_cache_nor_weights(batch):
     model = moejax.random("qwen3-30b-a3b", layers=2, quantize="fp8-block", cache_bytes=2**28).model
     cache = jax.eval_shape(lambda: model.empty_cache(4096))
     slots, sampling, stops = decode_inputs([None] * batch, 151936)
-    flat, table = programs.FlatModel(*jax.tree.flatten(model)), np.zeros((batch, 16), np.int32)
+    flat, table = FlatModel.of(model), np.zeros((batch, 16), np.int32)
     program = programs.decode.lower(
         flat, cache, slots, table, sampling, stops, np.int32(1)
     ).compile()

@@ -41,6 +41,7 @@ def read_tensors(path):
         "U8": "u1",
         "I32": "i4",
         "I64": "i8",
+        "BOOL": "?",
     }
     return {
         name: np.frombuffer(bytearray(t["data"]), dtypes[t["dtype"]]).reshape(t["shape"])

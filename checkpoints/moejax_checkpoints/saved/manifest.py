@@ -17,8 +17,6 @@ from moejax_kernels.errors import ArgumentError, check_choice
 from moejax_kernels.quantized import FORMATS, Block, QuantizedArray, Weight, block_of
 from moejax_models.config import ModelConfig
 
-_PARTS = ("values", "scales", "global_scale", "input_scale")
-
 
 @dataclasses.dataclass(frozen=True)
 class Plain:
@@ -75,13 +73,6 @@ def entry_for(weight: Weight) -> Plain | Quantized:
         return Plain(weight.dtype.name)
     rounding = weight.input_scale is not None, weight.power_of_two, weight.weight_only
     return Quantized(weight.format, block_of(weight), weight.scales.dtype.name, *rounding)
-
-
-def parts_of(weight: Weight) -> dict[str, Any]:
-    """A weight's arrays, by their names in the Orbax tree."""
-    if not isinstance(weight, QuantizedArray):
-        return {"values": weight}
-    return {name: part for name in _PARTS if (part := getattr(weight, name)) is not None}
 
 
 def from_json(kind: Any, value: Any, place: str = "") -> Any:

@@ -1,20 +1,20 @@
 """Opens a checkpoint that moejax saved."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-import numpy as np
 
 from moejax_checkpoints import saved
 from moejax_checkpoints.checkpoint import Pending
 from moejax_checkpoints.errors import CheckpointError, brief
 from moejax_checkpoints.files import MANIFEST, Files
-from moejax_checkpoints.saved.manifest import Manifest, Quantized, from_json, parts_of
+from moejax_checkpoints.saved.manifest import Manifest, Quantized, from_json
 from moejax_checkpoints.tokenizer import Tokenizer, load_tokenizer
-from moejax_kernels.quantized import QuantizedArray, Weight
+from moejax_kernels.quantized import Weight
+from moejax_models.pieces import Region, Units, in_units, map_parts, parts_of
 from moejax_models.weights import WeightSpec
 
 
@@ -60,19 +60,25 @@ class Saved:
             found[spec.name] = Pending(like, functools.partial(self._read, folder, spec.name, like))
         return found
 
-    def _read(self, folder: str, name: str, like: Weight) -> Weight:
-        ocp, parts = saved.orbax(), parts_of(like)
-        to_host = dict.fromkeys(parts, ocp.RestoreArgs(restore_type=np.ndarray))
-        args = ocp.args.PyTreeRestore({name: parts}, {name: to_host}, partial_restore=True)
+    def _read(self, folder: str, name: str, like: Weight, region: Region) -> Weight:
+        """With TensorStore, which Orbax writes through, since Orbax reads only even shards."""
+        import tensorstore
+
         path = (self.files.folder / folder).absolute()
-        try:
-            arrays = saved.checkpointer().restore(path, args=args)[name]
-        except Exception as error:  # Orbax raises bare Exceptions.
-            cause = brief(error.__cause__ or error)
-            raise CheckpointError(f"cannot read the weight {name} in {path}: {cause}") from error
-        for part, want in parts.items():
-            if not isinstance(arrays[part], np.ndarray) or arrays[part].dtype != want.dtype:
+
+        def read(part: str, want: Any, units: Units) -> jax.Array:
+            files = {"driver": "file", "path": str(path / f"{name}.{part}")}
+            spec = {"driver": "zarr", "kvstore": files, "fill_missing_data_reads": False}
+            try:
+                store = tensorstore.open(spec, read=True).result()
+                array = store[in_units(region, units)].read().result()
+            except ValueError as error:
+                cause = brief(error)
+                raise CheckpointError(
+                    f"cannot read the weight {name} in {path}: {cause}"
+                ) from error
+            if array.dtype != want.dtype:
                 raise CheckpointError(f"{path} has no {want.dtype} {part} for the weight {name}")
-        arrays = jax.device_put(arrays)
-        quantized = isinstance(like, QuantizedArray)
-        return dataclasses.replace(like, **arrays) if quantized else arrays["values"]  # type: ignore[type-var]
+            return jax.device_put(array)
+
+        return map_parts(read, like)

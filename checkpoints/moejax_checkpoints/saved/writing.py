@@ -19,11 +19,11 @@ import jax
 from moejax_checkpoints import saved
 from moejax_checkpoints.errors import CheckpointError, brief
 from moejax_checkpoints.files import MANIFEST
-from moejax_checkpoints.saved.manifest import Manifest, entry_for, parts_of
+from moejax_checkpoints.saved.manifest import Manifest, entry_for
 from moejax_checkpoints.tokenizer import Tokenizer
 from moejax_kernels.quantized import Weight
-from moejax_models.decoder import Decoder
-from moejax_models.weights import named_weights
+from moejax_models.config import ModelConfig
+from moejax_models.pieces import parts_of
 
 _LOCK = ".moejax.lock"
 _CHUNK_BYTES = 2**28  # Of an array's files, so that a reader of a slice need not read it all.
@@ -52,17 +52,18 @@ def check_destination(destination: str | os.PathLike[str], overwrite: bool) -> P
 
 def save(
     destination: str | os.PathLike[str],
-    model: Decoder,
+    config: ModelConfig,
+    weights: dict[str, Weight],
     tokenizer: Tokenizer | None,
     eos_token_ids: Sequence[int],
     overwrite: bool,
     report: Callable[[int], object],
 ) -> None:
     """Writes a checkpoint. Now and then, `report` gets the number of bytes on the disk so far."""
-    folder, weights = check_destination(destination, overwrite), named_weights(model)
+    folder = check_destination(destination, overwrite)
     data = folder / f"data-{secrets.token_hex(4)}"
     entries = {name: entry_for(weight) for name, weight in weights.items()}
-    manifest = Manifest(saved.VERSION, data.name, tuple(eos_token_ids), model.config, entries)
+    manifest = Manifest(saved.VERSION, data.name, tuple(eos_token_ids), config, entries)
     try:
         with _claimed(folder), _removed_unless_committed(data):
             check_destination(folder, overwrite)  # Another save may have ended meanwhile.

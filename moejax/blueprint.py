@@ -1,0 +1,95 @@
+"""A model or a draft as shapes alone, whole and as one device's share; and building it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from moejax import memory, placement, progress
+from moejax_kernels.quantized import Weight
+from moejax_models import pieces
+from moejax_models.decoder import Stack
+from moejax_models.parallel import Parallel
+from moejax_models.pieces import Region
+from moejax_models.precision import Precision
+from moejax_models.sharding import Cuts, cuts_for
+from moejax_models.step import KernelOptions
+from moejax_models.weights import Source, WeightSpec, named_weights, size_in_bytes
+
+M = TypeVar("M", bound=Stack)
+Stored = Callable[[WeightSpec], Weight | None]  # A weight's shapes, if it is stored quantized.
+Reader = Callable[[WeightSpec, Region], Weight]  # A region of a weight, in the form it is held.
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint(Generic[M]):
+    """`make` is a module's constructor, with its config given."""
+
+    make: Callable[[Source, KernelOptions], M]
+    precision: Precision
+    stored: Stored
+    options: KernelOptions
+
+    @functools.cached_property
+    def specs(self) -> list[WeightSpec]:
+        specs: list[WeightSpec] = []
+        self.make(lambda spec: specs.append(spec) or self.held(spec), self.options)  # type: ignore[func-returns-value]
+        return specs
+
+    @functools.cached_property
+    def whole(self) -> M:
+        return self.make(self.held, self.options)
+
+    @functools.cached_property
+    def cuts(self) -> dict[str, Cuts]:
+        return self.cuts_on(self.options.parallel)
+
+    @functools.cached_property
+    def share(self) -> M:
+        """What each device holds."""
+        if self.options.parallel.devices == 1:
+            return self.whole
+        return self.make(
+            lambda spec: placement.piece_outline(self.held(spec), self.cuts[spec.name]),
+            self.options,
+        )
+
+    def held(self, spec: WeightSpec) -> Weight:
+        return self.precision.abstract(spec, self.stored(spec))
+
+    def cuts_on(self, parallel: Parallel) -> dict[str, Cuts]:
+        """Raises if the layout cannot split it."""
+        options = dataclasses.replace(self.options, parallel=parallel)
+        return cuts_for(self.whole.config, {s.name: self.held(s) for s in self.specs}, options)
+
+    def build(self, what: str, read: Reader) -> M:
+        """The module on its devices."""
+        parallel = self.options.parallel
+
+        def source(spec: WeightSpec) -> Weight:
+            held, cuts = self.held(spec), self.cuts[spec.name]
+            if parallel.devices == 1:
+                weight = read(spec, pieces.whole(spec.shape))
+            else:
+                stored: Any = self.stored(spec) or jax.ShapeDtypeStruct(spec.shape, jnp.float32)
+                mesh = placement.mesh_for(parallel)
+                weight = placement.split(functools.partial(read, spec), stored, held, cuts, mesh)
+            bar.update(size_in_bytes(held))
+            return jax.block_until_ready(weight)  # Or unconverted tensors would pile up.
+
+        with (
+            memory.out_of_memory_named(),
+            progress.bar(what, size_in_bytes(self.whole), "B") as bar,
+        ):
+            return self.make(source, self.options)
+
+    def whole_weights(self, built: M) -> dict[str, Weight]:
+        """A built module's weights by name, as they would be on one device."""
+        weights = named_weights(built)
+        return {
+            spec.name: placement.join(weights[spec.name], self.held(spec), self.cuts[spec.name])
+            for spec in self.specs
+        }

@@ -1,0 +1,83 @@
+"""Compiles a function of a model, so that each of the model's devices runs it on its own share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, PartitionSpec
+
+from moejax_models.decoder import Stack
+from moejax_models.parallel import AXES
+
+# The devices' caches lie end to end. Every other argument and result is the same on all of them.
+_OWN, _SAME = PartitionSpec(AXES), PartitionSpec()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FlatModel:
+    """A model taken apart once, since walking its modules at every call takes milliseconds."""
+
+    arrays: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+    mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})
+    specs: tuple[PartitionSpec, ...] = dataclasses.field(default=(), metadata={"static": True})
+
+    @classmethod
+    def of(cls, model: Stack) -> "FlatModel":
+        arrays, structure = jax.tree.flatten(model)
+        if model.options.parallel.devices == 1:
+            return cls(arrays, structure)
+        specs = tuple(array.sharding.spec for array in arrays)
+        return cls(arrays, structure, arrays[0].sharding.mesh, specs)
+
+    def build(self) -> Any:
+        return jax.tree.unflatten(self.structure, self.arrays)
+
+
+def program(function: Callable[..., Any]) -> Any:
+    """`function` gets a module for each `FlatModel` that the caller gives, which come first.
+
+    An argument named `cache` is donated, and the new cache must be the first result.
+    """
+    names = list(inspect.signature(function).parameters)
+    cached = "cache" in names
+
+    def local(*args: Any) -> Any:
+        results = function(*(arg.build() if isinstance(arg, FlatModel) else arg for arg in args))
+        return (results[0], results[1:]) if cached else ((), results)
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        specs = [_OWN if name == "cache" else _spec(a) for name, a in zip(names, args, strict=True)]
+        cache, results = _on(args[0].mesh, local, specs, (_OWN, _SAME))(*args)
+        return (cache, *results) if cached else results
+
+    return jax.jit(run, donate_argnames=["cache"] if cached else [])
+
+
+def new_cache(make: Callable[..., Any], *models: FlatModel) -> Any:
+    """What `make` gives for each device's share of the models."""
+
+    def local(*models: FlatModel) -> Any:
+        return make(*(model.build() for model in models))
+
+    if models[0].mesh is None:
+        return local(*models)
+    return jax.jit(_on(models[0].mesh, local, list(map(_spec, models)), _OWN))(*models)
+
+
+def _spec(arg: Any) -> Any:
+    return dataclasses.replace(arg, arrays=list(arg.specs)) if isinstance(arg, FlatModel) else _SAME
+
+
+def _on(mesh: Mesh | None, function: Callable[..., Any], inputs: list[Any], outputs: Any) -> Any:
+    if mesh is None:
+        return function
+    # The kernels' calls do not say how their results vary over the mesh, so that is not checked.
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=tuple(inputs), out_specs=outputs, check_vma=False
+    )

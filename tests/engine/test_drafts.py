@@ -1,0 +1,265 @@
+"""Speculation: the drafts compute what they should, and the output is the target's regardless."""
+
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+from typer.testing import CliRunner
+
+import moejax
+from moejax.cli import app
+from moejax.engine import programs, speculation
+from moejax.engine.inputs import prefill_inputs
+from moejax_kernels.quantized import format_of
+from moejax_models import sizes
+from moejax_models.decoder import Decoder
+from moejax_models.draft import Draft
+from tests.support import drafts, small, tiny
+from tests.support.errors import refused
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+PROMPT = np.random.default_rng(0).integers(40, size=70).tolist()
+LATEST = {"fc_norm": True, "norm_output": True}
+OLDER = {"layer": "layers.0", "rows": 48, "embedding": True}
+OLDER |= {"norm_before_fc": True, "norm_before_residual": True}
+
+
+@pytest.fixture(scope="module")
+def eagle3(tmp_path_factory):
+    return drafts.write_eagle3(tmp_path_factory.mktemp("eagle3"), **LATEST)
+
+
+@pytest.fixture
+def patch(monkeypatch):
+    """`monkeypatch.setattr` for what the compiled programs call."""
+
+    def forget():
+        for program in (speculation.decode, programs.first_token):
+            program.clear_cache()
+
+    forget()
+    yield monkeypatch.setattr
+    forget()
+
+
+def script(patch, outputs, wrong):
+    """Makes the guesses for request i those of `outputs[i]`, but at the `wrong` places.
+
+    The draft still runs, and fills its cache.
+    """
+    table, real = np.zeros((len(outputs), 512), np.int32), speculation._guess
+    for row, output in zip(table, outputs, strict=True):
+        row[: len(output)] = [token ^ (place in wrong) for place, token in enumerate(output)]
+
+    def guess(model, draft, cache, slots, drafted, page_table, sampling):
+        own, cache = real(model, draft, cache, slots, drafted, page_table, sampling)
+        places = slots.drawn[:, None] + jnp.arange(own.shape[1])
+        return jnp.asarray(table)[sampling.stream[:, 2:3], places], cache
+
+    patch(speculation, "_guess", guess)
+
+
+@jax.jit
+def hidden_states(model, tokens, batch):
+    """The input of every layer, and the final hidden states."""
+    step, streams = model.step(batch, len(tokens)), [model.embedding.look_up(tokens)]
+    for layer, cache in zip(model.layers, model.empty_cache(1), strict=True):
+        streams.append(layer(streams[-1], cache, step)[0])
+    return streams[:-1], model.norm(streams[-1])
+
+
+@pytest.mark.parametrize("kind", ["latest", slow("older"), slow("eagle")])
+def test_the_drafts_logits_in_the_loop_are_the_references(tmp_path, patch, kind):
+    """The prompt takes three chunks, and the rounds accept 3, 0, 1 and 2 of three guesses."""
+    if kind == "eagle":
+        name, folder, reference = "published/mistral", drafts.write_eagle(tmp_path), drafts.Eagle
+    else:
+        folder = drafts.write_eagle3(tmp_path, **(LATEST if kind == "latest" else OLDER))
+        name, reference = "m3", drafts.Eagle3
+    alone = tiny.load(name, activations="unquantized")
+    want = alone.generate(PROMPT, max_new_tokens=15, ignore_eos=True)
+    lm, seen, real = tiny.load(name, activations="unquantized", draft=folder), [], Draft.logits
+
+    def recorded(*args):
+        jax.debug.callback(
+            lambda a: seen.append(np.array(a[0])), logits := real(*args), ordered=True
+        )
+        return logits
+
+    patch(Draft, "logits", recorded)
+    patch(lm._engine, "most_chunk", 32)
+    script(patch, [want.token_ids], wrong={5, 7, 10})
+    out = lm.generate(PROMPT, max_new_tokens=15, ignore_eos=True)
+    assert (out.token_ids, out.drafted, out.accepted) == (want.token_ids, 15, 9)
+    np.testing.assert_allclose(out.logprobs, want.logprobs, atol=2e-4)
+
+    tokens, model = PROMPT + out.token_ids, alone.model
+    states = hidden_states(model, *prefill_inputs([tokens], [85], np.zeros((1, 1), np.int32), 128))
+    tables = (np.asarray(table.weight.get_value()) for table in (model.embedding, model.head))
+    reference = reference(folder, *tables)
+    features, expected = reference.features(*jax.device_get(states)), []
+    for known in 70 + np.array([1, 5, 6, 8, 11]):
+        after, before = tokens[1:known], features[: known - 1]
+        for _ in range(3):
+            logits, onward = reference(after, before)
+            expected.append(logits[-1])
+            after, before = [*after, logits[-1].argmax()], np.concatenate([before, onward[-1:]])
+    np.testing.assert_allclose(seen, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "rates"),
+    [slow(range(99), (0, 0)), ({2, 3, 7, 9, 16, 17, 18}, (0.2, 0.8)), slow((), (1, 1))],
+    ids=["never", "sometimes", "always"],
+)
+def test_a_ragged_batch_gives_what_it_does_alone(eagle3, patch, wrong, rates):
+    """With sparse attention, greedy and sampled, over a page's end, and with two slots."""
+    prompts, results = [(PROMPT * 2)[:120], [5], PROMPT[:30]], []
+    alone, lm = (tiny.load("m3", max_batch=2, **more) for more in ({}, {"draft": eagle3}))
+    for settings in ({}, {"temperature": 2.0, "top_p": 0.9}):
+        settings |= {"max_new_tokens": 22, "ignore_eos": True}
+        results.append((settings, alone.generate(prompts, **settings)))
+    # The two runs' requests are told apart by their index, so the second has three more before it.
+    sampled = alone.generate(prompts * 2, **results[1][0])[3:]
+    script(patch, [out.token_ids for out in (*results[0][1], *sampled)], wrong)
+    got = lm.generate(prompts, **results[0][0]) + lm.generate(prompts * 2, **results[1][0])[3:]
+    for out, want in zip(got, results[0][1] + sampled, strict=True):
+        assert out.token_ids == want.token_ids
+        np.testing.assert_allclose(out.logprobs, want.logprobs, atol=2e-4)
+        assert rates[0] <= out.acceptance_rate <= rates[1]
+    assert sampled[0].acceptance_rate is None
+
+
+@pytest.mark.slow
+def test_a_stop_token_inside_an_accepted_draft_ends_the_output(eagle3, patch):
+    settings = {"max_new_tokens": 20, "temperature": 3.0, "ignore_eos": True}
+    tokens, trips = tiny.load("m3").generate(PROMPT, **settings).token_ids, []
+    assert tokens.index(tokens[2]) == 2
+    script(patch, [tokens], wrong=())
+    lm = tiny.load("m3", draft=eagle3)
+    patch(
+        lm._engine,
+        "_deliver_trip",
+        lambda *a, real=lm._engine._deliver_trip: trips.append(a[1]) or real(*a),
+    )
+    out = lm.generate(PROMPT, **settings, stop_token_ids=[tokens[2]])
+    assert (out.token_ids, out.finish_reason) == (tokens[:3], "stop")
+    assert trips[0][0].drafted[:, 0].tolist()[:2] == [3, 0]  # The device stopped, too.
+
+
+@pytest.mark.slow
+def test_shared_pages_preemption_and_a_full_context(eagle3, patch):
+    page_bytes = tiny.load("m3", draft=eagle3)._engine.limits.page_bytes
+    lm = tiny.load("m3", draft=eagle3, cache_bytes=4 * page_bytes, max_context=290)
+    stem, chunks, real = (PROMPT * 4)[:250], [], speculation.prefill
+    prompts = [stem, [*stem[:129], *stem[:121]], [*stem[:128], 41, *stem[:121]]]
+    settings = {"max_new_tokens": 40, "temperature": 3.0, "ignore_eos": True}
+    patch(lm._engine, "long_trip", 1)
+    patch(speculation, "prefill", lambda *a: chunks.append(a[4].starts[-1]) or real(*a))
+    got, want = (model.generate(prompts, **settings) for model in (lm, tiny.load("m3")))
+    assert [out.token_ids for out in got] == [out.token_ids for out in want]
+    assert chunks[0] == 250 + 122  # The second shares a page.
+    assert sum(chunks) > 250 + 122 + 250  # One was prefilled again.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("guessed", "rate"), [([0.5, 0.3, 0.2], 0.875), ([0, 0, 1], 0), ([0.5, 0.5, 0], 1)]
+)
+def test_sampling_keeps_the_targets_distribution(eagle3, patch, guessed, rate):
+    """The target is [0.5, 0.5, 0]. Top-k 2 turns the first draft into [0.625, 0.375, 0]."""
+
+    def fixed(p):
+        return lambda *args: (
+            jnp.zeros((len(args[-1]), 96)) + jnp.log(jnp.pad(jnp.array(p), (0, 93)))
+        )
+
+    patch(Decoder, "logits", fixed([0.5, 0.5, 0.0]))
+    patch(Draft, "logits", fixed(np.float32(guessed)))
+    lm = tiny.load("m3", draft=eagle3, draft_tokens=1)
+    outs = lm.generate([[1]] * 4, max_new_tokens=500, temperature=1.0, top_k=2, ignore_eos=True)
+    tokens = np.array([out.token_ids for out in outs]).ravel()
+    pairs = np.bincount(tokens[::2] * 2 + tokens[1::2])
+    assert len(pairs) == 4
+    assert stats.chisquare(pairs).pvalue > 1e-3
+    assert np.mean([out.acceptance_rate for out in outs]) == pytest.approx(rate, abs=0.03)
+
+
+@small.eight_devices
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tensor", "expert"), [("m3", 2, 1), ("published/mistral", 2, 2)])
+def test_a_split_draft_guesses_as_a_whole_one(tmp_path, name, tensor, expert):
+    """Sampling is hot, so that the two models often draw the same token."""
+    folder = (
+        drafts.write_eagle3(tmp_path, **OLDER) if name == "m3" else drafts.write_eagle(tmp_path)
+    )
+    layouts = None, moejax.Parallel(tensor=tensor, expert=expert)
+    models = [tiny.load(name), *(tiny.load(name, draft=folder, parallel=p) for p in layouts)]
+    alone, whole, split = (
+        lm.generate(PROMPT, max_new_tokens=40, temperature=12.0, ignore_eos=True) for lm in models
+    )
+    assert alone.token_ids == whole.token_ids == split.token_ids
+    assert 0 < whole.acceptance_rate == split.acceptance_rate < 1
+    assert models[2].score(PROMPT, [1, 2]) == pytest.approx(
+        models[0].score(PROMPT, [1, 2]), rel=0.02
+    )
+
+
+def test_an_eagle_keeps_its_own_format(tmp_path):
+    lm = tiny.load("published/mistral", draft=drafts.write_eagle(tmp_path))
+    assert set(map(format_of, sizes.matrices(lm.model))) - {"float32"} == {"fp8-block"}
+    assert all(matrix.input_scale is not None for matrix in sizes.matrices(lm._engine.draft))
+    assert "matrices in fp8-tensor" in lm.describe()
+
+
+@pytest.mark.slow
+def test_a_file_run_reports_the_acceptance_rate(eagle3, tmp_path):
+    (tmp_path / "in.jsonl").write_text(json.dumps({"token_ids": PROMPT, "ignore_eos": True}))
+    args = ["generate", tiny.FIXTURES / "m3", "--draft", eagle3, "--temperature", 50]
+    args += ["--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl"]
+    said = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False).stderr
+    rate = json.loads((tmp_path / "out.jsonl").read_text())["acceptance_rate"]
+    assert 0 < rate <= 1
+    assert f"acceptance rate was {rate:.1%}" in said
+
+
+def test_the_layers_that_an_eagle3_reads(tmp_path):
+    def taps(settings, **options):
+        folder = drafts.write_eagle3(tmp_path, **settings)
+        return moejax.load(
+            tiny.FIXTURES / "m3", draft=folder, **options
+        )._engine.draft.draft_config.taps
+
+    assert taps({}) == (0, 1, 2)
+    assert taps({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 1, 2]}}) == (1, 1, 2)
+    assert taps({}, draft_layers=[2, 0, 0]) == (0, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"hidden_size": 32}, {}, "a draft for another model: its hidden_size is 32, .* is 64"),
+        ({"architectures": ["LlamaForCausalLM"]}, {}, "is not an Eagle3 draft"),
+        ({"num_hidden_layers": 2}, {}, "num_hidden_layers is 2, which moejax does not implement"),
+        ({"draft_vocab_size": 50}, {}, r"lm_head.weight has shape \[96, 64\]"),
+        ({"rows": 49}, {}, "d2t does not name distinct tokens"),
+        ({}, {"draft_layers": [0, 1, 3]}, "each layer that the draft reads .* from 0 to 2; got 3"),
+        ({}, {"draft_layers": [0, 1]}, r"fc.weight has shape \[64, 192\]"),
+        ({}, {"draft_tokens": 0}, "draft_tokens must be an integer from 1 to 16"),
+        ({}, {"draft": None, "draft_layers": [1]}, "draft_layers needs a draft"),
+        ({}, {"draft": "./nowhere"}, "there is no folder nowhere"),
+    ],
+)
+def test_a_draft_that_cannot_serve_is_refused(tmp_path, settings, options, message):
+    options = {"draft": drafts.write_eagle3(tmp_path, **settings)} | options
+    with refused(message):
+        moejax.load(tiny.FIXTURES / "m3", **options)
+
+
+def test_a_whole_model_is_not_taken_for_an_eagle():
+    with refused("has no eagle_linear, so it is no draft"):
+        moejax.load(drafts.MISTRAL, draft=drafts.MISTRAL)

@@ -1,0 +1,48 @@
+"""The presets, shrunk to two layers with seeded weights, but wide enough to cut in many blocks."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import pytest
+
+import moejax
+from moejax_kernels import Selection
+from moejax_models.config import IndexerConfig, LatentConfig, LayerConfig, MoeConfig
+from moejax_models.presets import PRESETS
+
+eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="it needs eight devices")
+
+
+def config(name, width=384):
+    """Its first layer and its last, with 8 heads of 64 and 16 experts. No size divides 203."""
+
+    def shrink(layer):
+        attention, mlp = layer.attention, layer.feed_forward
+        changes = {"heads": 8, "head_dim": 64, "kv_heads": 2, "window": attention.window and 24}
+        changes["rotary_dim"] = attention.rotary_dim and 16
+        if attention.latent:
+            ranks = {"rank": 32, "query_rank": attention.latent.query_rank and 48}
+            changes |= {"kv_heads": 1, "latent": LatentConfig(**ranks, value_dim=64)}
+        if attention.indexer:
+            rule = Selection(block_size=8, top_k=3)
+            changes["indexer"] = IndexerConfig(head_dim=32, selection=rule)
+        if isinstance(mlp, MoeConfig):
+            routing = dataclasses.replace(mlp.routing, top_k=min(mlp.routing.top_k, 4))
+            shared = mlp.shared_width and 320
+            mlp = dataclasses.replace(mlp, experts=16, routing=routing, shared_width=shared)
+        mlp = dataclasses.replace(mlp, width=width)
+        return LayerConfig(dataclasses.replace(attention, **changes), mlp)
+
+    preset = PRESETS[name]
+    layers = tuple(map(shrink, (preset.layers[0], preset.layers[-1])))
+    return dataclasses.replace(preset, layers=layers, hidden_size=96, vocab_size=203)
+
+
+def make(name, tensor=1, expert=1, **options):
+    """`name` is a preset's, or a config."""
+    options = {"dtype": "float32", "max_context": 512, "max_batch": 4} | options
+    with mock.patch.dict(PRESETS, small=config(name) if isinstance(name, str) else name):
+        return moejax.random(
+            "small", parallel=moejax.Parallel(tensor=tensor, expert=expert), **options
+        )
