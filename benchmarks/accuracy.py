@@ -36,7 +36,7 @@ def main(data, output):
     text = write_prose(data, output / "prose.txt")
     runs = {
         "perplexity": (FORMATS, {"data": text, "window": 513, "limit": 16}),
-        "mmlu": (FORMATS, {"data": data, "limit": 4 * 57}),
+        "mmlu": (FORMATS, {"data": data, "limit": 2 * 57}),
         "gsm8k": (FORMATS[:2], {"data": data, "limit": 50}),
     }
     for format in FORMATS:

@@ -20,7 +20,7 @@ from moejax_models.step import KernelOptions
 from moejax_models.weights import Source, WeightSpec, named_weights, size_in_bytes
 
 M = TypeVar("M", bound=Stack)
-Stored = Callable[[WeightSpec], Weight | None]  # A weight's shapes, if it is stored quantized.
+StoredAs = Callable[[WeightSpec], Weight | None]  # A weight's shapes, if it is stored quantized.
 Reader = Callable[[WeightSpec, Region], Weight]  # A region of a weight, in the form it is held.
 
 
@@ -30,13 +30,18 @@ class Blueprint(Generic[M]):
 
     make: Callable[[Source, KernelOptions], M]
     precision: Precision
-    stored: Stored
+    stored: StoredAs
     options: KernelOptions
 
     @functools.cached_property
     def specs(self) -> list[WeightSpec]:
         specs: list[WeightSpec] = []
-        self.make(lambda spec: specs.append(spec) or self.held(spec), self.options)  # type: ignore[func-returns-value]
+
+        def note(spec: WeightSpec) -> Weight:
+            specs.append(spec)
+            return self.held(spec)
+
+        self.make(note, self.options)
         return specs
 
     @functools.cached_property

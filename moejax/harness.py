@@ -11,6 +11,7 @@ from moejax.engine import scoring
 from moejax.engine.request import Settings
 from moejax.language_model import LanguageModel, encode_to_fit, engine_of, make_request, origin_of
 from moejax.loading import load
+from moejax.text import without_special_tokens
 from moejax_kernels.errors import ArgumentError, MoejaxError
 
 try:
@@ -94,7 +95,7 @@ class HarnessModel(TemplateLM):
             ids = encode_to_fit(self._lm, self.tok_encode(context), name, room)
             made.append(make_request(self._lm, ids, settings, index, 0))
         self._engine.generate(made)
-        return [request.completion().text or "" for request in made]
+        return without_special_tokens(self.tokenizer, (done.completion().text for done in made))
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         contexts, continuations = [], []

@@ -2,12 +2,20 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 from moejax_checkpoints.tokenizer import Tokenizer
 
 _CONTEXT = 4  # Prompt tokens decoded with the first new ones; some tokenizers drop a leading space.
 _INCOMPLETE = "\ufffd"  # What the first bytes of a character decode to.
+
+
+def without_special_tokens(tokenizer: Tokenizer, texts: Iterable[str | None]) -> list[str]:
+    """Completions' texts as lm-eval grades them. A special token's name may hold a number."""
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    pattern = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+    return [pattern.sub("", text or "") for text in texts]
 
 
 class TextStream:

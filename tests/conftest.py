@@ -50,5 +50,14 @@ def backend(request, capfd):
 
 
 @pytest.fixture
+def quick_compiles():
+    """For tests of tiny models that compile many programs. It saves a third of their time."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -14,6 +14,7 @@ from moejax_checkpoints.families import eagle3, mistral_large_3
 from moejax_checkpoints.files import CONFIG, MISTRAL_CONFIG, Files
 from moejax_checkpoints.names import Finder, Stored
 from moejax_checkpoints.published import Published
+from moejax_checkpoints.settings import Settings
 from moejax_kernels.errors import ArgumentError, check_integer
 from moejax_models.config import ModelConfig
 from moejax_models.draft import DraftConfig
@@ -34,10 +35,15 @@ class PublishedDraft(Published):
         self, source: str | os.PathLike[str], target: ModelConfig, taps: Sequence[int] | None
     ) -> None:
         files = Files.find(source, None)
-        self._is_eagle3 = files.has(CONFIG) or not files.has(MISTRAL_CONFIG)
-        settings = files.settings(CONFIG if self._is_eagle3 else MISTRAL_CONFIG)
-        if self._is_eagle3 and not set(settings.strings("architectures")) & set(eagle3.CLASSES):
-            raise settings.error("architectures", f"so {source} is not an Eagle3 draft")
+        settings = files.settings(CONFIG) if files.has(CONFIG) else Settings({})
+        self._is_eagle3 = bool(set(settings.strings("architectures")) & set(eagle3.CLASSES))
+        if not self._is_eagle3:
+            if not files.has(MISTRAL_CONFIG):
+                raise CheckpointError(
+                    f"{source} is not a draft: an Eagle3's {CONFIG} names {eagle3.CLASSES[0]}, "
+                    f"and Mistral's Eagle has {MISTRAL_CONFIG}"
+                )
+            settings = files.settings(MISTRAL_CONFIG)
         super().__init__(files, settings, eagle3.FAMILY if self._is_eagle3 else _EAGLE)
         for size in ("hidden_size", "vocab_size"):
             if (own := getattr(self.config, size)) != getattr(target, size):
@@ -68,7 +74,8 @@ class PublishedDraft(Published):
             if not any(name.startswith("eagle_linear.") for name in tensors):
                 raise CheckpointError(f"{self.files.folder} has no eagle_linear, so it is no draft")
             return
-        self._family = dataclasses.replace(self._family, names=eagle3.names(tensors))
+        names = eagle3.names(tensors, len(self.draft_config.taps))
+        self._family = dataclasses.replace(self._family, names=names)
         size = self.draft_config.head_size
         partial = size != self.config.vocab_size
         self.draft_config = dataclasses.replace(

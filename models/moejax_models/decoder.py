@@ -9,7 +9,6 @@ from flax import nnx
 
 from moejax_kernels import RaggedBatch
 from moejax_kernels.paging import locate
-from moejax_kernels.quantized import Weight
 from moejax_models.attention import Attention
 from moejax_models.cache import Cache, LayerCache, empty_layer
 from moejax_models.config import LayerConfig, ModelConfig, MoeConfig
@@ -19,7 +18,7 @@ from moejax_models.layers import RMSNorm
 from moejax_models.parallel import total
 from moejax_models.step import KernelOptions, Step
 from moejax_models.vocabulary import Vocabulary
-from moejax_models.weights import Scope, Source, WeightSpec
+from moejax_models.weights import Scope, Source
 
 
 class Output(NamedTuple):
@@ -121,16 +120,3 @@ class Decoder(Stack):
         """Final hidden states [T, hidden] -> float32 [T, vocabulary]."""
         head = self.embedding if self.config.tied_head else self.head
         return head(hidden) * self.config.logit_scale
-
-
-def outline(
-    config: ModelConfig, shapes: Source, options: KernelOptions
-) -> tuple[Decoder, list[WeightSpec]]:
-    """The model as the `shapes` of its weights alone, and a list of them."""
-    specs = []
-
-    def source(spec: WeightSpec) -> Weight:
-        specs.append(spec)
-        return shapes(spec)
-
-    return Decoder(config, source, options), specs

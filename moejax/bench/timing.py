@@ -52,9 +52,11 @@ class Rounds:
         self._seconds(1)
 
     def _seconds(self, rounds: int) -> float:
-        start = time.perf_counter()
-        self.results = jax.block_until_ready(self._program(rounds, *self._arguments, self.results))
-        return time.perf_counter() - start
+        def run() -> list[Any]:
+            self.results = self._program(rounds, *self._arguments, self.results)
+            return self.results
+
+        return seconds(run)
 
     def _rounds_in(self, seconds: float) -> int:
         rounds = 1

@@ -15,6 +15,7 @@ from moejax.cli import flags
 from moejax.cli.output import write_rows
 from moejax.tuner.files import read_table
 from moejax_kernels.rounding import TARGETS
+from moejax_models.parallel import Parallel
 
 app = typer.Typer(help="Time kernels and models.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -122,6 +123,11 @@ def model(
     new_tokens: Annotated[int, Option(help="Decode steps to time.")] = 128,
     prompt_tokens: Annotated[int, Option(help="Tokens in prefill.")] = 8192,
     tuning: flags.Tuning = None,
+    tensor: flags.Tensor = 1,
+    expert: flags.Expert = 1,
+    one_share: Annotated[
+        bool, Option("--one-share", help="Run the layout's first device alone, with no links.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     """Time a whole model's prefill and decode."""
@@ -131,6 +137,8 @@ def model(
         format=format,
         backend=flags.parse_backend(backend),
         tuning=tuning,
+        parallel=Parallel(tensor=tensor, expert=expert),
+        one_share=one_share,
         batches=batch,
         context=context,
         prompt_tokens=prompt_tokens,

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 from moejax.completion import Completion
 from moejax.language_model import LanguageModel, encode_to_fit
 from moejax.prompts import Prompt
+from moejax.text import without_special_tokens
 
 Sample = dict[str, Any]  # A line of samples.jsonl.
 
@@ -62,4 +63,8 @@ def complete(
     """Each item's greedy completion, and the number of tokens that went through the model."""
     encoded = [encode_to_fit(lm, p, f"item {id}", max_new_tokens) for id, p in prompts.items()]
     done = lm.generate(encoded, max_new_tokens=max_new_tokens, stop=stop)
-    return [(c, len(ids) + len(c.token_ids) - 1) for c, ids in zip(done, encoded, strict=True)]
+    texts = without_special_tokens(lm.tokenizer, (completion.text for completion in done))
+    return [
+        (dataclasses.replace(completion, text=text), len(ids) + len(completion.token_ids) - 1)
+        for completion, text, ids in zip(done, texts, encoded, strict=True)
+    ]

@@ -12,7 +12,7 @@ from moejax_kernels import QuantizedArray, dequantize
 from moejax_kernels.gemm.xla import widen
 from moejax_kernels.quantized import format_of, fp8_inputs
 from moejax_models import feed_forward, sizes, step
-from moejax_models.decoder import outline
+from moejax_models.decoder import Decoder
 from moejax_models.precision import Precision, matches
 from moejax_models.step import KernelOptions
 from moejax_models.weights import named_weights, size_in_bytes
@@ -85,7 +85,7 @@ def test_the_config_alone_gives_the_size(name):
         open_checkpoint(tiny.FIXTURES / "published" / name, None),
         Precision("float32"),
     )
-    model, _ = outline(
+    model = Decoder(
         checkpoint.config, lambda s: precision.abstract(s, checkpoint.expected(s)), KernelOptions()
     )
     assert size_in_bytes(model) == size_in_bytes(load(name, activations="unquantized").model)

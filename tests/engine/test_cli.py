@@ -115,9 +115,10 @@ def test_convert(tmp_path):
 
 
 @pytest.mark.slow
-def test_bench_model():
+@pytest.mark.parametrize("layout", [(), ("--tensor", 4, "--expert", 4, "--one-share")])
+def test_bench_model(layout):
     sizes = ("--layers", 1, "--batch", 1, "--context", 16, "--prompt-tokens", 16, "--new-tokens", 8)
-    text = run("bench", "model", "--preset", "granite-1b-a400m", *sizes, "--json")
+    text = run("bench", "model", "--preset", "granite-1b-a400m", *sizes, *layout, "--json")
     prefill, decode = map(json.loads, text.splitlines())
     assert (prefill["phase"], decode["phase"], decode["batch"]) == ("prefill", "decode", 1)
     assert prefill["tokens_per_s"] == pytest.approx(16e6 / prefill["us"], rel=0.01)

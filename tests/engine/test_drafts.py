@@ -21,6 +21,7 @@ from moejax_models.draft import Draft
 from tests.support import drafts, small, tiny
 from tests.support.errors import refused
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 PROMPT = np.random.default_rng(0).integers(40, size=70).tolist()
 LATEST = {"fc_norm": True, "norm_output": True}
@@ -243,7 +244,7 @@ def test_the_layers_that_an_eagle3_reads(tmp_path):
     ("settings", "options", "message"),
     [
         ({"hidden_size": 32}, {}, "a draft for another model: its hidden_size is 32, .* is 64"),
-        ({"architectures": ["LlamaForCausalLM"]}, {}, "is not an Eagle3 draft"),
+        ({"architectures": ["LlamaForCausalLM"]}, {}, "is not a draft"),
         ({"num_hidden_layers": 2}, {}, "num_hidden_layers is 2, which moejax does not implement"),
         ({"draft_vocab_size": 50}, {}, r"lm_head.weight has shape \[96, 64\]"),
         ({"rows": 49}, {}, "d2t does not name distinct tokens"),

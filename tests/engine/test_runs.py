@@ -1,6 +1,7 @@
 """`moejax generate --input --output`."""
 
 import fcntl
+import gc
 import json
 import os
 import random
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import pytest
 from typer.testing import CliRunner
 
@@ -207,3 +209,30 @@ def test_a_version_1_run_resumes(run, tmp_path):
     shutil.copytree(tiny.FIXTURES / "run-v1", tmp_path, dirs_exist_ok=True)
     assert run() == want
     assert "Resuming: 3 of 7" in run.said
+
+
+@pytest.mark.slow
+def test_ten_times_the_prompts_need_no_more_device_memory_or_host_time_each(run, monkeypatch):
+    """The host's time is this thread's; XLA computes on others."""
+    held, add = [], results.Results.add
+
+    def measured(self, key, fields):
+        if key[0] % 50 == 0:
+            held.append(sum(array.nbytes for array in jax.live_arrays()))
+        add(self, key, fields)
+
+    def measure(count):
+        run.out.unlink(missing_ok=True)
+        held.clear()
+        gc.collect()
+        start = time.thread_time()
+        output = run("".join(f"Prompt {n:05}\n" for n in range(count)), name="in.txt")
+        assert output.count(b"\n") == count
+        return max(held), (time.thread_time() - start) / count
+
+    monkeypatch.setattr(results.Results, "add", measured)
+    _, few, many = measure(10), measure(400), measure(4000)
+    for count, (memory, seconds) in ((400, few), (4000, many)):
+        print(f"{count} prompts: {memory:,} bytes on the device, {seconds * 1e3:.2f} ms each")
+    assert many[0] <= few[0]
+    assert many[1] < 1.5 * few[1]

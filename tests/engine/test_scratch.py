@@ -8,7 +8,7 @@ from moejax.engine import programs
 from moejax.engine.inputs import decode_inputs
 from moejax.engine.spmd import FlatModel
 from moejax_models import presets
-from moejax_models.decoder import outline
+from moejax_models.decoder import Decoder
 from moejax_models.precision import Precision
 from moejax_models.step import KernelOptions
 from moejax_models.weights import size_in_bytes
@@ -17,7 +17,7 @@ from moejax_models.weights import size_in_bytes
 @pytest.mark.parametrize("quantize", [None, "fp8-block", "nvfp4"])
 def test_the_decode_loop_needs_little_scratch(quantize):
     config = presets.preset("qwen3-30b-a3b", layers=2)
-    model, _ = outline(config, Precision(quantize=quantize).abstract, KernelOptions())
+    model = Decoder(config, Precision(quantize=quantize).abstract, KernelOptions())
     cache = jax.eval_shape(lambda: model.empty_cache(2048))
     slots, sampling, stops = decode_inputs([None], config.vocab_size)
     flat, table = FlatModel.of(model), np.zeros((1, 16), np.int32)

@@ -20,7 +20,7 @@ from moejax_kernels.gemm.plans import Case, Config, Plan
 from moejax_kernels.gemm.tuning import Entry
 from moejax_models import presets
 from moejax_models.choices import products as products_of
-from moejax_models.decoder import outline
+from moejax_models.decoder import Decoder
 from moejax_models.precision import Precision
 from moejax_models.step import KernelOptions
 from tests.support import arrays, simulate, tiny
@@ -60,7 +60,7 @@ def test_tiles_are_not_refined_when_another_backend_is_far_ahead(hopper):
 
 
 def test_a_models_cases():
-    model, _ = outline(
+    model = Decoder(
         presets.preset("qwen3-30b-a3b"), Precision(quantize="nvfp4").abstract, KernelOptions()
     )
     found, left = cases.cases_of(products_of(model), KernelOptions(), [3, 4], None)

@@ -14,6 +14,8 @@ from moejax.evals import gsm8k
 from tests.support import datasets, tiny
 from tests.support.errors import refused
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.mark.parametrize(
     ("output", "gold", "scores"),
@@ -47,13 +49,14 @@ def test_gsm8k_gives_what_generate_does_for_lm_evals_prompts(data):
             "Question: {question}\nAnswer: {answer}\n\n".format_map, draw.sample(datasets.TRAIN, 5)
         )
         assert sample["prompt"] == f"{''.join(shots)}Question: {item['question']}\nAnswer:"
-        assert sample["output"] == lm.generate(sample["prompt"], max_new_tokens=4).text
+        want = lm.generate(sample["prompt"], max_new_tokens=4).text
+        assert sample["output"] == want.replace("<s>", "")
     with refused("item 0 is too long: .* max_new_tokens is 2,000"):
         moejax.evaluate(lm, "gsm8k", data, max_new_tokens=2000)
 
 
 def test_an_answer_that_is_cut_off_is_counted_apart_from_a_wrong_one(data, answering):
-    lm = answering(["#### 1000", "#### 7", "First, 3 x...", "4000 and then..."])
+    lm = answering(["#### 1<s>000", "#### 7", "First, 3 x...", "4000 and then..."])
     run = moejax.evaluate(lm, "gsm8k", data)
     assert [sample["truncated"] for sample in run.samples] == [False, False, True, True]
     assert run.results["truncated"] == 2

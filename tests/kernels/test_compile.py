@@ -22,7 +22,7 @@ from moejax_kernels import (
     sparse_attention,
 )
 from moejax_models import presets
-from moejax_models.decoder import outline
+from moejax_models.decoder import Decoder
 from moejax_models.precision import Precision
 from moejax_models.step import KernelOptions
 from tests.support import arrays, machine_code, simulate
@@ -126,7 +126,7 @@ def test_latent_attention(capability, tokens, heads, cache_dtype):
 def test_a_whole_layer(name, first_layer, tokens):
     """Windows, sinks, biases and sizes that are no multiple of 128; latents and routing groups."""
     precision = Precision(quantize="fp8-block")
-    model, _ = outline(presets.preset(name, 1, first_layer), precision.abstract, KernelOptions())
+    model = Decoder(presets.preset(name, 1, first_layer), precision.abstract, KernelOptions())
     batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in [(2,), (1,), (1, 64)]))
     args = shaped(tokens, dtype=jnp.int32), batch, jax.eval_shape(lambda: model.empty_cache(64))
     built = build(90, lambda model, *args: model(*args), model, *args)

@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from moejax_models import presets, rope, sizes
-from moejax_models.decoder import outline
+from moejax_models.decoder import Decoder
 from moejax_models.precision import Precision
 from moejax_models.step import KernelOptions
 from moejax_models.weights import size_in_bytes
@@ -13,15 +13,13 @@ from moejax_models.weights import size_in_bytes
     [("granite-1b-a400m", 1.3, 0.4), ("qwen3-30b-a3b", 30.5, 3.3), ("qwen3-235b-a22b", 235, 22)],
 )
 def test_parameter_counts(name, billions, active):
-    model, _ = outline(
-        presets.preset(name), Precision(quantize="fp8-block").abstract, KernelOptions()
-    )
+    model = Decoder(presets.preset(name), Precision(quantize="fp8-block").abstract, KernelOptions())
     assert sizes.parameters(model) / 1e9 == pytest.approx(billions, abs=0.1)
     assert sizes.active_parameters(model) / 1e9 == pytest.approx(active, rel=0.08)
 
 
 def test_minimax_m3s_parameters_and_cache():
-    model, _ = outline(
+    model = Decoder(
         presets.preset("minimax-m3"), Precision(quantize="mxfp8").abstract, KernelOptions()
     )
     assert sizes.parameters(model) / 1e9 == pytest.approx(426.2, abs=0.05)
@@ -29,7 +27,7 @@ def test_minimax_m3s_parameters_and_cache():
 
 
 def test_the_bytes_that_one_token_reads():
-    model, _ = outline(presets.preset("qwen3-30b-a3b", 1), Precision().abstract, KernelOptions())
+    model = Decoder(presets.preset("qwen3-30b-a3b", 1), Precision().abstract, KernelOptions())
     head, attention, norms = 151936 * 2048, (2 * 4096 + 2 * 512) * 2048, 3 * 2048 + 2 * 128
     moe = 128 * 2048 + 8 * 3 * 768 * 2048
     assert (
@@ -51,7 +49,7 @@ def test_the_bytes_that_one_token_reads():
     ],
 )
 def test_more_parameter_counts(name, billions, digits):
-    model, _ = outline(presets.preset(name), Precision(quantize="nvfp4").abstract, KernelOptions())
+    model = Decoder(presets.preset(name), Precision(quantize="nvfp4").abstract, KernelOptions())
     assert round(sizes.parameters(model) / 1e9, digits) == billions
 
 
@@ -75,5 +73,5 @@ def test_gpt_osss_yarn_is_not_truncated():
 
 
 def test_a_latent_cache_holds_576_values_a_token():
-    model, _ = outline(presets.preset("deepseek-v3", 1), Precision().abstract, KernelOptions())
+    model = Decoder(presets.preset("deepseek-v3", 1), Precision().abstract, KernelOptions())
     assert size_in_bytes(jax.eval_shape(lambda: model.empty_cache(1))) == 128 * 576 * 2

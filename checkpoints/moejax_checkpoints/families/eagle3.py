@@ -44,14 +44,14 @@ def draft_config(settings: Settings, body: ModelConfig, taps: tuple[int, ...]) -
     )
 
 
-def names(tensors: Collection[str]) -> NameTable:
+def names(tensors: Collection[str], taps: int) -> NameTable:
     """Trainers call the layer `midlayer` or `layers.0`."""
     layer = "midlayer" if any(name.startswith("midlayer.") for name in tensors) else "layers.0"
     table = {
         name: Stored(at.name.replace("model.layers.{layer}", layer).removeprefix("model."))
         for name, at in (common.NAMES | common.in_layer({"feature_norm": "hidden_norm"})).items()
     }
-    norms = {f"tap_norms.{n}": Stored(f"fc_norm.{n}.weight") for n in range(len(tensors) + 3)}
+    norms = {f"tap_norms.{n}": Stored(f"fc_norm.{n}.weight") for n in range(taps)}
     return table | norms | {"mix": Stored("fc.weight"), "joint_norm": Stored("input_norm.weight")}
 
 
@@ -60,4 +60,4 @@ def _place_of(settings: Settings, key: str) -> Settings:
     return section if section.has(key) else settings
 
 
-FAMILY = common.Family(CLASSES, translate, names(()), skipped=("t2d$",))
+FAMILY = common.Family(CLASSES, translate, names((), 0), skipped=("t2d$",))

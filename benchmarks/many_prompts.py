@@ -1,0 +1,41 @@
+"""A run the size of gsm8k: 1,319 prompts of 700 to 1,300 tokens, with outputs of 20 to 256.
+
+python benchmarks/many_prompts.py [--max-batch N] [--cache-bytes N]
+
+The prompts are random, so they share no prefix. The first pass compiles, and the second is timed.
+"""
+
+import argparse
+import time
+
+import numpy as np
+
+import moejax
+from moejax.engine.request import Request, Settings
+from moejax.language_model import engine_of
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--preset", default="qwen3-30b-a3b")
+parser.add_argument("--layers", type=int)
+parser.add_argument("--prompts", type=int, default=1319)
+parser.add_argument("--max-batch", type=int)
+parser.add_argument("--cache-bytes", type=int)
+options = vars(parser.parse_args())
+count = options.pop("prompts")
+lm = moejax.random(**options, quantize="fp8-block", max_context=1300 + 256)
+
+for name in ("with compiling", "compiled"):
+    rng = np.random.default_rng(0)
+    requests = [
+        Request(
+            rng.integers(lm.model.config.vocab_size, size=rng.integers(700, 1301)).tolist(),
+            Settings(max_new_tokens=int(rng.integers(20, 257))),
+            index,
+        )
+        for index in range(count)
+    ]
+    start = time.perf_counter()
+    engine_of(lm).generate(requests)
+    seconds = time.perf_counter() - start
+    read, made = (sum(len(getattr(r, part)) for r in requests) for part in ("prompt", "token_ids"))
+    print(f"{name}: {seconds:.1f} s for {read:,} prompt tokens and {made:,} new ones", flush=True)

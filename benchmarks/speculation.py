@@ -1,0 +1,116 @@
+"""The parts of a round of speculation in MiniMax-M3, and the acceptance rate at which it pays.
+
+python benchmarks/speculation.py [--tensor N] [--expert N] [--context N]
+
+It times one device's share of one sequence's work, on seeded weights: the target in MXFP8, and the
+Eagle3 in bfloat16. The links between devices are not counted.
+"""
+
+import argparse
+import dataclasses
+import functools
+import statistics
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from moejax import Parallel
+from moejax.bench import shares
+from moejax.bench.timing import seconds
+from moejax_kernels import RaggedBatch
+from moejax_kernels.paging import number_type
+from moejax_models import presets
+from moejax_models.config import AttentionConfig, LayerConfig, MlpConfig
+from moejax_models.decoder import Decoder
+from moejax_models.draft import Draft, DraftConfig
+from moejax_models.precision import Precision
+from moejax_models.seeded import bell
+from moejax_models.step import KernelOptions
+
+GUESSES, CALLS = 3, 16
+parser = argparse.ArgumentParser(description=__doc__)
+for flag, default in (("--tensor", 1), ("--expert", 1), ("--context", 32768), ("--rounds", 8)):
+    parser.add_argument(flag, type=int, default=default)
+flags = parser.parse_args()
+options, pages = (
+    KernelOptions(parallel=Parallel(tensor=flags.tensor, expert=flags.expert)),
+    -(-flags.context // 128),
+)
+
+config = presets.preset("minimax-m3", layers=2, first_layer=2)  # A dense layer and a sparse one.
+attention = AttentionConfig(heads=64, kv_heads=64, head_dim=128, scale=128**-0.5, rope_theta=5e6)
+body = dataclasses.replace(
+    config, layers=(LayerConfig(attention, MlpConfig(width=18432)),), norm_offset=0.0
+)
+eagle3 = DraftConfig(body=body, taps=(2, 30, 57), tap_norm="each")
+target = shares.draw(
+    shares.first_share(functools.partial(Decoder, config), Precision(quantize="mxfp8"), options)
+)
+draft = shares.draw(shares.first_share(functools.partial(Draft, eagle3), Precision(), options))
+
+
+def noise(shape, seed, dtype=jnp.bfloat16):
+    return bell(jnp.array([seed, 1], jnp.uint32), shape).astype(dtype)
+
+
+def filled(cache):
+    return jax.tree.map(lambda a: noise(a.shape, 0, number_type(a)).view(a.dtype), cache)
+
+
+def time_us(call, cache, tokens):
+    """Of `call(models, x, cache, batch) -> (out, cache)`, on other experts each time."""
+    table = jnp.arange(pages, dtype=jnp.int32)[None]
+    batch = RaggedBatch(jnp.array([0, tokens]), jnp.array([flags.context]), table)
+    inputs = [noise((tokens, config.hidden_size), seed) for seed in range(CALLS)]
+
+    @functools.partial(jax.jit, donate_argnums=2)
+    def repeat(rounds, models, cache, inputs, batch):
+        def one_round(index, state):
+            cache, outs = state[0], []
+            for x in inputs:
+                x, _ = lax.optimization_barrier((x, index))
+                out, cache = call(models, x, cache, batch)
+                outs.append(out)
+            return cache, outs
+
+        like = jax.eval_shape(call, models, inputs[0], cache, batch)[0]
+        return lax.fori_loop(0, rounds, one_round, (cache, [jnp.zeros_like(like)] * CALLS))
+
+    held = [filled(cache)]
+
+    def run(rounds):
+        held[0], outs = repeat(rounds, (target, draft), held[0], inputs, batch)
+        return outs
+
+    run(1)
+    gaps = [seconds(lambda: run(1 + flags.rounds)) - seconds(lambda: run(1)) for _ in range(3)]
+    return statistics.median(gaps) / flags.rounds / CALLS * 1e6
+
+
+def layer(number, models, x, cache, batch):
+    return models[0].layers[number](x, cache, models[0].step(batch, len(x)))[:2]
+
+
+def draft_step(models, x, cache, batch):
+    return models[1](models[0], jnp.zeros(len(x), jnp.int32), x, batch, cache)
+
+
+parts = {
+    "dense layer": (functools.partial(layer, 0), target.empty_cache(pages)[0]),
+    "sparse layer": (functools.partial(layer, 1), target.empty_cache(pages)[1]),
+    "head": (lambda models, x, cache, _: (models[0].logits(x).argmax(1), cache), ()),
+    "draft step": (draft_step, draft.empty_cache(pages)),
+}
+us = {}
+for name, (call, cache) in parts.items():
+    us[name] = [time_us(call, cache, tokens) for tokens in (1, GUESSES + 1)]
+    print(f"{name}: {us[name][0]:.1f} us at one token, {us[name][1]:.1f} at four", flush=True)
+
+plain, checking = (
+    3 * us["dense layer"][n] + 57 * us["sparse layer"][n] + us["head"][n] for n in (0, 1)
+)
+guessing = us["draft step"][1] + (GUESSES - 1) * us["draft step"][0] + GUESSES * us["head"][0]
+cost = (checking + guessing) / plain
+print(f"60 layers: {plain:.0f} us a step, and {checking:.0f} + {guessing:.0f} us a round")
+print(f"A round must give {cost:.2f} tokens: an acceptance rate of {(cost - 1) / GUESSES:.0%}")
