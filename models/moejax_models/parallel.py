@@ -25,8 +25,9 @@ class Parallel:
     expert: int = 1
 
     def __post_init__(self) -> None:
-        check_integer("tensor", self.tensor, 1, 2**16)
-        check_integer("expert", self.expert, 1, 2**16)
+        check_integer("tensor", self.tensor, 1)
+        check_integer("expert", self.expert, 1)
+        check_integer("tensor * expert", self.devices, 1, 4096)
 
     @property
     def devices(self) -> int:

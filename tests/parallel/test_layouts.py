@@ -156,7 +156,7 @@ def test_an_impossible_layout_is_refused_with_one_that_works(name, layout, messa
 
 
 def test_bad_arguments():
-    with refused("tensor must be an integer from 1"):
+    with refused("tensor must be an integer of at least 1"):
         Parallel(tensor=0)
     with refused("parallel takes a moejax.Parallel; got 2"):
         tiny.load(parallel=2)
