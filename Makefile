@@ -20,7 +20,7 @@ test: $(VENV)/.installed
 # Real Granite against transformers, installs, benchmarks and long runs. Installs PyTorch.
 test-slow: $(VENV)/.installed
 	$(BIN)/pip install -q -e ".[eval,oracle]"
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -m slow -rP --show-capture=stdout
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2 --dist loadfile -m slow -rP --show-capture=stdout
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

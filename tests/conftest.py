@@ -1,3 +1,6 @@
+import gc
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -47,6 +50,15 @@ def backend(request, capfd):
     with simulate.interpreted():
         yield name
     assert "RACE DETECTED" not in capfd.readouterr().out  # JAX 0.11 prints a race; 0.12 raises.
+
+
+@pytest.fixture(autouse=True)
+def _room_for_programs():
+    """Each compiled program maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

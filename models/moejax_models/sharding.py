@@ -124,10 +124,13 @@ def _experts(config: MoeConfig, hidden: int, parallel: Parallel) -> Iterator[Sec
 
 
 def _sizes(width: int, parts: int) -> Iterator[int]:
-    """Sizes for the pieces of a width, least first. The fastest kernels take multiples of 128."""
+    """Sizes for the pieces of a width, least first.
+
+    The GPU kernels take multiples of 64, and the fastest of 128, which is worth an eighth more.
+    """
     least = -(-width // parts)
-    sizes = (size for size in range(least, width) if least < GROUP or not size % GROUP)
-    return itertools.chain(sizes, [width])
+    unit = 1 if least < GROUP else GROUP if -least % GROUP <= least // 8 else GROUP // 2
+    return itertools.chain((size for size in range(least, width) if not size % unit), [width])
 
 
 def _even(parallel: Parallel, over: tuple[str, ...], size: int) -> Cut:
