@@ -36,7 +36,6 @@ def describe(name: str, plan: Plan) -> str:
     )
     config, weights = model.config, size_in_bytes(model)
     matrices = sizes.matrices(model)
-    formats = sorted(set(map(format_of, matrices)))
     rounds = zip(matrices, fp8_inputs(matrices, model.options.activations), strict=True)
     fp8 = " and ".join(sorted({format_of(matrix) for matrix, rounded in rounds if rounded}))
     total, active = sizes.parameters(model), sizes.active_parameters(model)
@@ -51,7 +50,7 @@ def describe(name: str, plan: Plan) -> str:
             for layer, n in collections.Counter(config.layers).items()
         ),
         ("Parameters", f"{_count(total)}, of which {_count(active)} are active for a token"),
-        ("Weights", f"{show_bytes(weights)}, matrices in {' and '.join(formats)}"),
+        ("Weights", f"{show_bytes(weights)}, matrices in {sizes.formats(model)}"),
         ("Activations", model.dtype + (f", rounded to FP8 for the {fp8} matrices" if fp8 else "")),
         (
             "Cache",
@@ -121,9 +120,9 @@ def _held(layer: Any) -> LayerConfig:
 
 
 def _draft(draft: Draft) -> str:
-    taps, formats = draft.draft_config.taps, sorted(set(map(format_of, sizes.matrices(draft))))
+    taps = draft.draft_config.taps
     kind = f"Eagle3 on the inputs of layers {', '.join(map(str, taps))}" if taps else "Eagle"
-    return f"{kind}: {show_bytes(size_in_bytes(draft))}, matrices in {' and '.join(formats)}"
+    return f"{kind}: {show_bytes(size_in_bytes(draft))}, matrices in {sizes.formats(draft)}"
 
 
 def _count(parameters: int) -> str:

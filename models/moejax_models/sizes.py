@@ -4,7 +4,7 @@ import math
 
 from flax import nnx
 
-from moejax_kernels.quantized import Weight
+from moejax_kernels.quantized import Weight, format_of
 from moejax_models.decoder import Decoder, Stack
 from moejax_models.feed_forward import Moe
 from moejax_models.layers import Linear
@@ -27,6 +27,11 @@ def matrices(model: Stack) -> list[Weight]:
     """The linear and expert matrices."""
     linears = (m.weight.get_value() for _, m in nnx.iter_modules(model) if isinstance(m, Linear))
     return [*linears, *(matrix for moe in _moes(model) for matrix in moe.experts.matrices)]
+
+
+def formats(model: Stack) -> str:
+    """Those matrices' formats: "bfloat16 and mxfp8"."""
+    return " and ".join(sorted(set(map(format_of, matrices(model)))))
 
 
 def weight_bytes_read(model: Decoder, tokens: int) -> int:

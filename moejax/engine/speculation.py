@@ -19,6 +19,7 @@ from moejax.engine.programs import MOST_STEPS, Slots
 from moejax.engine.sampling import Sampling, sample
 from moejax.engine.spmd import program
 from moejax_kernels import RaggedBatch
+from moejax_kernels.paging import locate
 from moejax_models.cache import Cache
 from moejax_models.decoder import Decoder
 from moejax_models.draft import Draft
@@ -184,6 +185,6 @@ def _pack(
     """Lays up to `span` rows a slot end to end -> their batch, and each row's slot and offset."""
     starts = jnp.pad(jnp.cumsum(counts), (1, 0))
     row = jnp.arange(len(counts) * span, dtype=jnp.int32)
-    slot = (row[:, None] >= starts[1:-1]).sum(1)
     batch = RaggedBatch(starts, lengths * (counts > 0), page_table)
+    slot, _ = locate(batch, len(row))
     return batch, slot, jnp.minimum(row - starts[slot], span - 1)

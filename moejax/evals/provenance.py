@@ -10,7 +10,7 @@ from typing import Any
 from moejax import memory
 from moejax.describe import STEP_SIZES
 from moejax.language_model import LanguageModel, origin_of, plan_of
-from moejax_kernels.quantized import format_of, fp8_inputs
+from moejax_kernels.quantized import fp8_inputs
 from moejax_models import sizes
 from moejax_models.choices import choices
 from moejax_models.config import ModelConfig
@@ -37,7 +37,7 @@ def model_record(lm: LanguageModel) -> dict[str, Any]:
     return origin_of(lm) | {
         "family": model.config.family,
         "dtype": model.dtype,
-        "format": " and ".join(sorted(set(map(format_of, matrices)))),
+        "format": sizes.formats(model),
         "activations": "fp8" if rounded else "unquantized",
         "kv_cache": model.options.kv_cache,
         "backends": {operation: sorted(backends[operation]) for operation in sorted(backends)},
