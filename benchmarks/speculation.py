@@ -69,8 +69,9 @@ def time_us(call, cache, tokens):
         def one_round(index, state):
             cache, outs = state[0], []
             for x in inputs:
-                x, _ = lax.optimization_barrier((x, index))
-                out, cache = call(models, x, cache, batch)
+                # The weights too, or XLA would merge all the calls' products with one matrix.
+                x, own, _ = lax.optimization_barrier((x, models, index))
+                out, cache = call(own, x, cache, batch)
                 outs.append(out)
             return cache, outs
 
