@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from moejax import memory, placement, progress
+from moejax_kernels.errors import ArgumentError
 from moejax_kernels.quantized import Weight
 from moejax_models import pieces
 from moejax_models.decoder import Stack
@@ -94,6 +95,10 @@ class Blueprint(Generic[M]):
     def whole_weights(self, built: M) -> dict[str, Weight]:
         """A built module's weights by name, as they would be on one device."""
         weights = named_weights(built)
+        if weights.keys() != {spec.name for spec in self.specs}:
+            raise ArgumentError(
+                "a checkpoint cannot hold modules of your own; put the model's back"
+            )
         return {
             spec.name: placement.join(weights[spec.name], self.held(spec), self.cuts[spec.name])
             for spec in self.specs

@@ -2,6 +2,9 @@
 
 import dataclasses
 
+from moejax import display
+from moejax.probes.trace import Trace
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Completion:
@@ -13,6 +16,7 @@ class Completion:
         logprobs: each new token's log-probability, before temperature, top-k and top-p.
         finish_reason: "stop" or "length".
         drafted, accepted: how many tokens a draft guessed, and how many of those stood.
+        trace: what `record` asked for, of the prompt and every new token but the last.
     """
 
     text: str | None
@@ -21,8 +25,12 @@ class Completion:
     finish_reason: str
     drafted: int = 0
     accepted: int = 0
+    trace: Trace | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def acceptance_rate(self) -> float | None:
         """The share of the draft's guesses that stood; None if it made none."""
         return self.accepted / self.drafted if self.drafted else None
+
+    def _repr_html_(self) -> str:
+        return display.completion(self.text, self.token_ids, self.logprobs, self.finish_reason)

@@ -29,6 +29,12 @@ class _Text(str):
 
 
 def describe(name: str, plan: Plan) -> str:
+    lines = [f"{label:<12} {value}" for label, value in rows(name, plan)]
+    return _Text("\n".join([*lines, "Backends", *_backends(plan.shares, plan.limits.max_context)]))
+
+
+def rows(name: str, plan: Plan) -> list[tuple[str, str]]:
+    """All but the backends, each with its label."""
     model, limits, parallel = plan.target.whole, plan.limits, plan.target.options.parallel
     each, held = (
         f"each of {parallel.devices} x " * (parallel.devices > 1),
@@ -39,7 +45,7 @@ def describe(name: str, plan: Plan) -> str:
     rounds = zip(matrices, fp8_inputs(matrices, model.options.activations), strict=True)
     fp8 = " and ".join(sorted({format_of(matrix) for matrix, rounded in rounds if rounded}))
     total, active = sizes.parameters(model), sizes.active_parameters(model)
-    rows = [
+    return [
         ("Model", name),
         (
             "Family",
@@ -67,15 +73,6 @@ def describe(name: str, plan: Plan) -> str:
             f"max_batch {limits.max_batch}",
         ),
     ]
-    return _Text(
-        "\n".join(
-            [
-                *(f"{label:<12} {value}" for label, value in rows),
-                "Backends",
-                *_backends(plan.shares, limits.max_context),
-            ]
-        )
-    )
 
 
 def _layer(layer: LayerConfig) -> str:

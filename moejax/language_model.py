@@ -1,24 +1,31 @@
 """A loaded model, and what can be asked of it."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
-from moejax import describe, progress, prompts
+from moejax import describe, display, progress, prompts
 from moejax.engine import scoring
 from moejax.engine.engine import Engine
 from moejax.engine.request import Request, Settings, as_tuple
 from moejax.plan import Plan
+from moejax.probes.intervention import Intervention, summary
+from moejax.probes.probe import Probe, make_probes
 from moejax.prompts import Prompt
 from moejax.text import TextStream
 from moejax_checkpoints.saved import writing
 from moejax_checkpoints.tokenizer import Tokenizer
 from moejax_kernels.errors import ArgumentError
 from moejax_models.decoder import Decoder
+from moejax_models.probes import Record
 from moejax_models.weights import size_in_bytes
+
+Interventions = Intervention | Sequence[Intervention | None] | None
+T = TypeVar("T")
 
 
 class LanguageModel:
@@ -39,6 +46,7 @@ class LanguageModel:
     ) -> None:
         self._name, self._plan, self._engine, self._origin = name, plan, engine, dict(origin or {})
         self._tokenizer, self._eos_token_ids = tokenizer, tuple(eos_token_ids)
+        self._intervention: Intervention | None = None  # For calls that give none.
 
     @property
     def model(self) -> Decoder:
@@ -63,6 +71,8 @@ class LanguageModel:
         stop_token_ids: Iterable[int] = (),
         ignore_eos: bool = False,
         on_text: Callable[[str], object] | None = None,
+        record: Record | None = None,
+        intervention: Interventions = None,
     ) -> Any:
         """Continues a prompt. Returns a `Completion`, or a list of them for a list of prompts.
 
@@ -77,6 +87,8 @@ class LanguageModel:
             stop_token_ids: tokens that end it, besides the model's own.
             ignore_eos: whether to go on past the model's own stop tokens.
             on_text: called with each piece of one prompt's text as it is generated.
+            record: what to keep of each token, in the completion's `trace`.
+            intervention: one for every prompt, or a list: one for each, or many for one prompt.
         """
         settings = Settings(
             max_new_tokens=max_new_tokens,
@@ -88,21 +100,44 @@ class LanguageModel:
             stop_token_ids=as_tuple(stop_token_ids),
             ignore_eos=bool(ignore_eos),
         )
-        encoded, many = self._encode(prompt, room=max_new_tokens)
-        if on_text and len(encoded) > 1:
-            raise ArgumentError(f"on_text takes one prompt; got {len(encoded)}")
-        requests = [self._request(ids, settings, i, 0, on_text) for i, ids in enumerate(encoded)]
+        encoded, listed = self._encode(prompt, room=max_new_tokens)
+        jobs, many = self._probed(encoded, listed, record, intervention)
+        if on_text and len(jobs) > 1:
+            raise ArgumentError(f"on_text takes one prompt; got {len(jobs)}")
+        requests = [
+            dataclasses.replace(self._request(ids, settings, i * listed, 0, on_text), probe=probe)
+            for i, (ids, probe) in enumerate(jobs)
+        ]
         self._engine.generate(requests, streaming=on_text is not None)
         completions = [request.completion() for request in requests]
         return completions if many else completions[0]
 
-    def logits(self, prompt: Prompt | Sequence[Prompt]) -> Any:
+    def logits(
+        self, prompt: Prompt | Sequence[Prompt], *, intervention: Interventions = None
+    ) -> Any:
         """The logits after each token of a prompt, as float32 NumPy [tokens, vocabulary]."""
-        encoded, many = self._encode(prompt, room=0)
-        results = [self._engine.logits(ids) for ids in encoded]
+        jobs, many = self._probed(*self._encode(prompt, room=0), None, intervention)
+        results = [self._engine.logits(self._engine.forward(*job)) for job in jobs]
         return results if many else results[0]
 
-    def score(self, contexts: Prompt | Sequence[Prompt], continuations: Any) -> Any:
+    def trace(
+        self, prompt: Prompt | Sequence[Prompt], record: Record, *,
+        intervention: Interventions = None,
+    ) -> Any:  # fmt: skip
+        """Runs a prompt through the model, and returns the `Trace` that `record` asks for."""
+        if record is None:
+            raise ArgumentError("record takes a moejax.Record; got None")
+        jobs, many = self._probed(*self._encode(prompt, room=0), record, intervention)
+        traces = []
+        for ids, probe in jobs:
+            self._engine.forward(ids, probe)
+            traces.append(probe and probe.trace(ids))
+        return traces if many else traces[0]
+
+    def score(
+        self, contexts: Prompt | Sequence[Prompt], continuations: Any, *,
+        intervention: Interventions = None,
+    ) -> Any:  # fmt: skip
         """The summed log-probability of each continuation after its context.
 
         A continuation is a string or token ids. Lists go in pairs, and one context or continuation
@@ -123,8 +158,10 @@ class LanguageModel:
                     f"{name} is too long: it has {length:,} tokens, but max_context is {limit:,}"
                 )
             pairs.append(pair)
-        sums = scoring.score(self._engine, *zip(*pairs, strict=True)).sums.tolist()
-        return sums if many or several else sums[0]
+        jobs, many = self._probed(pairs, many or several, None, intervention)
+        columns = zip(*((*pair, probe) for pair, probe in jobs), strict=True)
+        sums = scoring.score(self._engine, *columns).sums.tolist()
+        return sums if many else sums[0]
 
     def encode(self, prompt: Prompt | Sequence[Prompt]) -> Any:
         """The list of token ids that `generate` would start from."""
@@ -158,8 +195,30 @@ class LanguageModel:
         """The model's sizes and limits, and the backend that runs each operation and why."""
         return describe.describe(self._name, self._plan)
 
+    def close(self) -> None:
+        """Gives the device's memory back. The model cannot run afterwards."""
+        self._engine.close()
+
+    def __enter__(self) -> "LanguageModel":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
     def __repr__(self) -> str:
         return f"<moejax.LanguageModel {self._name!r}>"
+
+    def _repr_html_(self) -> str:
+        return display.as_html([describe.rows(self._name, self._plan)], align="left")
+
+    def _probed(
+        self, items: list[T], listed: bool, record: Record | None, intervention: Interventions
+    ) -> tuple[list[tuple[T, Probe | None]], bool]:
+        """Pairs prompts with their probes; and says whether the result is a list."""
+        if not listed and isinstance(intervention, list | tuple) and intervention:
+            items, listed = items * len(intervention), True
+        probes = probes_for(self, record, intervention, len(items))
+        return list(zip(items, probes, strict=True)), listed
 
     def _encode(self, prompt: Any, room: int | None) -> tuple[list[list[int]], bool]:
         """Each prompt's ids, checked to leave `room` in the context; and whether it was a list."""
@@ -213,6 +272,27 @@ def origin_of(lm: LanguageModel) -> dict[str, Any]:
 def encode_to_fit(lm: LanguageModel, prompt: Prompt, name: str, room: int) -> list[int]:
     """A prompt's ids. Raises, calling it `name`, unless they leave `room` in the context."""
     return lm._ids(prompt, name, room)
+
+
+def probes_for(
+    lm: LanguageModel, record: Record | None, intervention: Interventions, count: int
+) -> list[Probe | None]:
+    """For `count` requests."""
+    each: Any = lm._intervention if intervention is None else intervention
+    if not isinstance(each, list | tuple):
+        each = [each] * count
+    if len(each) != count:
+        raise ArgumentError(f"there are {len(each):,} interventions for {count:,} prompts")
+    return make_probes(lm.model.config, lm.tokenizer, lm._engine.limits.max_context, record, each)
+
+
+def intervened(lm: LanguageModel, intervention: Intervention) -> LanguageModel:
+    """The same model, with an intervention on all its calls, and in its origin."""
+    probes_for(lm, None, [intervention], 1)  # Raises unless it fits.
+    twin = copy.copy(lm)
+    twin._intervention = intervention
+    twin._origin = lm._origin | {"intervention": summary(intervention)}
+    return twin
 
 
 def make_request(

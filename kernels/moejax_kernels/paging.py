@@ -151,9 +151,14 @@ def number_type(pages: jax.Array) -> jnp.dtype:
     return _FLOATS.get(pages.dtype, pages.dtype)
 
 
+def _as_bits(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """A bitcast has no gradient, even to the same dtype."""
+    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+
+
 def read_pages(pages: jax.Array, index: jax.Array) -> jax.Array:
     """The numbers in `pages[index]`; an index out of range reads some other page."""
-    return lax.bitcast_convert_type(pages.at[index].get(mode="clip"), number_type(pages))
+    return _as_bits(pages.at[index].get(mode="clip"), number_type(pages))
 
 
 def read_tokens(
@@ -175,7 +180,7 @@ def write_pages(pages: jax.Array, new: jax.Array, batch: RaggedBatch) -> jax.Arr
     sequence, position = locate(batch, len(new))
     page = jnp.where(position >= 0, batch.page_table[sequence, position // size], count)
     row = (page[:, None] * heads + jnp.arange(heads)) * size + position[:, None] % size
-    new = lax.bitcast_convert_type(new.astype(number_type(pages)), pages.dtype)
+    new = _as_bits(new.astype(number_type(pages)), pages.dtype)
     # A scatter of whole rows into a matrix is the one form that XLA never transposes.
     flat = pages.reshape(-1, width).at[row.ravel()].set(new.reshape(-1, width), mode="drop")
     return flat.reshape(pages.shape)

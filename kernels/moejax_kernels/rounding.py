@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from moejax_kernels.errors import ArgumentError, check_choice
+from moejax_kernels.gradients import straight_through
 from moejax_kernels.minifloats import FP4_MAX, FP8_MAX, from_exponent, to_exponent, to_fp4, to_fp8
 from moejax_kernels.quantized import (
     FORMATS,
@@ -47,6 +48,7 @@ def fold_scales(weight: QuantizedArray) -> QuantizedArray:
     )
 
 
+@straight_through
 def round_activations(x: jax.Array, weight: QuantizedArray) -> jax.Array:
     """The float32 values that `x` [M, K] takes in FP8, for a product with `weight` [N, K]."""
     if weight.input_scale is not None:

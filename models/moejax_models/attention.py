@@ -3,16 +3,22 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 from moejax_kernels import paged_attention, sparse_attention
 from moejax_models.cache import LayerCache, store
 from moejax_models.config import AttentionConfig, ModelConfig
 from moejax_models.indexer import Indexer
 from moejax_models.layers import Linear, PartialLinear, RMSNorm
+from moejax_models.parallel import AXES
 from moejax_models.rope import rotate, scale_queries
 from moejax_models.step import Step
 from moejax_models.weights import Scope
+
+# With the blocks [T, KV heads, k] of a sparse layer, in which other devices' heads have -1.
+Attended = tuple[jax.Array, LayerCache, jax.Array | None]
 
 
 class Attention(nnx.Module):
@@ -40,9 +46,9 @@ class Attention(nnx.Module):
         q, k = (a.weight.get_value().shape[0] // self.config.head_dim for a in (self.q, self.k))
         return dataclasses.replace(self.config, heads=q, kv_heads=k)
 
-    def __call__(self, x: jax.Array, cache: LayerCache, step: Step) -> tuple[jax.Array, LayerCache]:
-        """x [T, hidden] -> [T, hidden], and the cache with these tokens in it."""
-        config = self.config
+    def __call__(self, x: jax.Array, cache: LayerCache, step: Step) -> Attended:
+        """x [T, hidden] -> [T, hidden], the cache with these tokens in it, and any blocks."""
+        config, chosen = self.config, None
         q, k, v = (
             project(x, step).reshape(len(x), -1, config.head_dim)
             for project in (self.q, self.k, self.v)
@@ -65,6 +71,7 @@ class Attention(nnx.Module):
             )
         else:
             blocks, index_keys = self.indexer(x, index_keys, step)
+            blocks, chosen = self._pin(blocks, step)
             out = sparse_attention(
                 q,
                 kv,
@@ -74,4 +81,17 @@ class Attention(nnx.Module):
                 scale=config.scale,
                 backend=options.sparse_attention,
             )
-        return self.o(out.reshape(len(x), -1), step), LayerCache(kv, index_keys)
+        return self.o(out.reshape(len(x), -1), step), LayerCache(kv, index_keys), chosen
+
+    def _pin(self, blocks: jax.Array, step: Step) -> tuple[jax.Array, jax.Array]:
+        """This device's blocks [T, its KV heads, k], or replayed ones; and those among all."""
+        config, split = self.config, step.options.parallel.devices > 1
+        first = lax.axis_index(AXES) * self.held.heads if split else 0
+        heads = first // (config.heads // config.kv_heads) + jnp.arange(blocks.shape[1])
+        if step.edits.blocks is not None:
+            pinned = step.edits.blocks.at[:, heads].get(mode="clip")
+            blocks = jnp.where((pinned >= 0).any(2, keepdims=True), pinned, blocks)
+        if not split:
+            return blocks, blocks
+        empty = jnp.full((len(blocks), config.kv_heads, blocks.shape[2]), -1, jnp.int32)
+        return blocks, empty.at[:, heads].set(blocks, mode="drop")

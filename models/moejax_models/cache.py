@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from moejax_kernels import KVCache, RaggedBatch
 from moejax_kernels.minifloats import FP8
-from moejax_kernels.paging import empty_pages
+from moejax_kernels.paging import empty_pages, number_type
 from moejax_models.config import AttentionConfig
 
 PAGE_SIZE = 128  # Tokens a page. The GPU's sparse kernels need it to be the block size.
@@ -38,6 +38,11 @@ def empty_layer(config: AttentionConfig, pages: int, dtype: str, fp8: bool) -> L
     if config.indexer is None or config.dense:
         return LayerCache(kv, None)
     return LayerCache(kv, empty_pages((pages, 1, PAGE_SIZE, config.indexer.head_dim), dtype))
+
+
+def with_gradient(cache: Cache) -> Cache:
+    """An empty cache as numbers, where a CPU would hold their bits, which have no gradient."""
+    return jax.tree.map(lambda pages: pages.view(number_type(pages)), cache)
 
 
 def store(

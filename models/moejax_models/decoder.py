@@ -1,6 +1,5 @@
 """The one decoder. Prefill and decode are the same pass over a ragged batch."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,29 +7,40 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moejax_kernels import RaggedBatch
+from moejax_kernels.errors import ArgumentError
 from moejax_kernels.paging import locate
 from moejax_models.attention import Attention
-from moejax_models.cache import Cache, LayerCache, empty_layer
-from moejax_models.config import LayerConfig, ModelConfig, MoeConfig
+from moejax_models.cache import PAGE_SIZE, Cache, LayerCache, empty_layer, with_gradient
+from moejax_models.config import AttentionConfig, LayerConfig, ModelConfig, MoeConfig
 from moejax_models.feed_forward import Mlp, Moe
 from moejax_models.latent import LatentAttention
 from moejax_models.layers import RMSNorm
 from moejax_models.parallel import total
+from moejax_models.probes import LayerEdits, Probes
 from moejax_models.step import KernelOptions, Step
 from moejax_models.vocabulary import Vocabulary
 from moejax_models.weights import Scope, Source
 
 
-class Output(NamedTuple):
-    """The final hidden states [T, hidden], the updated cache, and each layer's experts [T, k].
+class Chosen(NamedTuple):
+    """A layer's experts and their weights [T, k], and its blocks [T, KV heads, k], or None."""
 
-    `kept` has the inputs [T, hidden] of the layers that the caller asked for.
+    experts: jax.Array | None
+    weights: jax.Array | None
+    blocks: jax.Array | None
+
+
+class Output(NamedTuple):
+    """The final hidden states [T, hidden], the updated cache, and what the layers saw and chose.
+
+    `stream` has each layer's input [T, hidden], and the last one's output. A compiled program
+    keeps only what it uses.
     """
 
     hidden: jax.Array
     cache: Cache
-    routes: tuple[jax.Array | None, ...]
-    kept: tuple[jax.Array, ...]
+    stream: tuple[jax.Array, ...]
+    chosen: tuple[Chosen, ...]
 
 
 class Layer(nnx.Module):
@@ -49,15 +59,16 @@ class Layer(nnx.Module):
     @jax.jit  # So that equal layers are traced and lowered once.
     def __call__(
         self, x: jax.Array, cache: LayerCache, step: Step
-    ) -> tuple[jax.Array, LayerCache, jax.Array | None]:
-        """x [T, hidden] -> [T, hidden], the cache, and the experts chosen [T, k] if any."""
-        branch, cache = self.attention(self.attention_norm(x), cache, step)
+    ) -> tuple[jax.Array, LayerCache, Chosen]:
+        """x [T, hidden] -> [T, hidden], the cache, and its choices."""
+        branch, cache, *more = self.attention(self.attention_norm(x), cache, step)
+        blocks: Any = more[0] if more else None  # Only sparse attention need give blocks.
         x = self._add(x, branch, step)
         if isinstance(self.config.feed_forward, MoeConfig):
-            branch, routes = self.moe(self.mlp_norm(x), step)
+            branch, experts, weights = self.moe(self.mlp_norm(x), step)
         else:
-            branch, routes = self.mlp(self.mlp_norm(x), step), None
-        return self._add(x, branch, step), cache, routes
+            branch, experts, weights = self.mlp(self.mlp_norm(x), step), None, None
+        return self._add(x, branch, step), cache, Chosen(experts, weights, blocks)
 
     def _add(self, x: jax.Array, branch: jax.Array, step: Step) -> jax.Array:
         """Each device computes a term of a branch, and this is the one place where they meet."""
@@ -79,11 +90,19 @@ class Stack(nnx.Module):
         return self.norm.weight.get_value().dtype.name
 
     def empty_cache(self, pages: int) -> Cache:
-        configs, fp8 = (
-            (layer.attention.held for layer in self.layers),
-            self.options.kv_cache == "fp8",
+        fp8 = self.options.kv_cache == "fp8"
+        return tuple(
+            empty_layer(self._held(n), pages, self.dtype, fp8) for n in range(len(self.layers))
         )
-        return tuple(empty_layer(config, pages, self.dtype, fp8) for config in configs)
+
+    def _held(self, layer: int) -> AttentionConfig:
+        """A user's own attention has the cache of the one that it replaced."""
+        attention = self.layers[layer].attention
+        if isinstance(attention, Attention | LatentAttention):
+            return attention.held
+        if self.options.parallel.devices > 1:
+            raise ArgumentError(f"layer {layer} has an attention of yours, which needs one device")
+        return self.config.layers[layer].attention
 
     def step(self, batch: RaggedBatch, rows: int) -> Step:
         return Step(batch, locate(batch, rows)[1], self.options)
@@ -102,19 +121,59 @@ class Decoder(Stack):
             self.head = Vocabulary(scope / "head", "head", *table)
 
     def __call__(
-        self, tokens: jax.Array, batch: RaggedBatch, cache: Cache, keep: Sequence[int] = ()
+        self, tokens: jax.Array, batch: RaggedBatch, cache: Cache, probes: Probes | None = None
     ) -> Output:
         """Runs the batch's new tokens [T] after those that the cache already holds."""
-        step = self.step(batch, len(tokens))
+        return self._run(self.embed(tokens), batch, cache, probes, self.options)
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        """Token ids [T] -> the first layer's input [T, hidden]."""
         x = self.embedding.look_up(tokens)
-        x = (x.astype(jnp.float32) * self.config.embedding_scale).astype(x.dtype)
-        caches, routes, inputs = [], [], []
-        for layer, layer_cache in zip(self.layers, cache, strict=True):
-            inputs.append(x)
-            x, layer_cache, layer_routes = layer(x, layer_cache, step)
+        return (x.astype(jnp.float32) * self.config.embedding_scale).astype(x.dtype)
+
+    def forward(self, inputs: jax.Array) -> jax.Array:
+        """One sequence's logits, float32 [T, vocabulary], for JAX to transform and differentiate.
+
+        `inputs` are token ids [T], or what `embed` makes of them. It runs on the `xla` backend,
+        with a cache of its own that is never FP8.
+        """
+        if self.options.parallel.devices > 1:
+            raise ArgumentError("forward needs a model that is on one device")
+        x, hidden = jnp.asarray(inputs), self.config.hidden_size
+        if x.ndim == 1 and jnp.issubdtype(x.dtype, jnp.integer):
+            known = (x >= 0) & (x < self.config.vocab_size)  # Traced ids cannot be refused.
+            x = jnp.where(known[:, None], self.embed(x), jnp.nan)
+        if x.shape[1:] != (hidden,) or not x.size:
+            raise ArgumentError(
+                f"forward takes token ids [T] or embeddings [T, {hidden}]; got shape {x.shape}"
+            )
+        pages, layers = -(-len(x) // PAGE_SIZE), range(len(self.layers))
+        cache = tuple(empty_layer(self._held(n), pages, self.dtype, False) for n in layers)
+        batch = RaggedBatch(*map(jnp.int32, ([0, len(x)], [len(x)], [list(range(pages))])))
+        options = KernelOptions.parse(self.options.activations, "auto", "xla")
+        output = self._run(x.astype(self.dtype), batch, with_gradient(cache), None, options)
+        return self.logits(output.hidden)
+
+    def _run(
+        self, x: jax.Array, batch: RaggedBatch, cache: Cache, probes: Probes | None,
+        options: KernelOptions,
+    ) -> Output:  # fmt: skip
+        sequence, positions = locate(batch, len(x))
+        caches, stream, chosen = [], list[jax.Array](), []
+
+        def visit(x: jax.Array) -> jax.Array:
+            place = len(stream)
+            stream.append(probes.steer(x, place, sequence) if probes else x)
+            return probes.patch(stream[-1], place, sequence, positions) if probes else x
+
+        for n, (layer, layer_cache) in enumerate(zip(self.layers, cache, strict=True)):
+            edits = probes.edits(self.config, n, sequence, positions) if probes else LayerEdits()
+            x, layer_cache, own = layer(
+                visit(x), layer_cache, Step(batch, positions, options, edits)
+            )
             caches.append(layer_cache)
-            routes.append(layer_routes)
-        return Output(self.norm(x), tuple(caches), tuple(routes), tuple(inputs[n] for n in keep))
+            chosen.append(own)
+        return Output(self.norm(visit(x)), tuple(caches), tuple(stream), tuple(chosen))
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Final hidden states [T, hidden] -> float32 [T, vocabulary]."""

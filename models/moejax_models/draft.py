@@ -68,7 +68,7 @@ class Eagle3Layer(nnx.Module):
         """Both [T, hidden] -> [T, hidden], and the cache."""
         normed, parallel = self.feature_norm(features), step.options.parallel
         both = jnp.concatenate([self.attention_norm(embedded), normed], 1)
-        branch, cache = self.attention(both, cache, step)
+        branch, cache, _ = self.attention(both, cache, step)
         x = (normed if self.normed_residual else features) + total(branch, parallel)
         return x + total(self.mlp(self.mlp_norm(x), step), parallel), cache
 
@@ -99,10 +99,10 @@ class Draft(Stack):
                 self.token_map = (scope / "token_map").param("token map", config.head_size)
 
     def features(self, output: Output, batch: RaggedBatch) -> jax.Array:
-        """What it reads of a pass through the target, which kept the taps -> [T, hidden]."""
+        """What it reads of a pass through the target -> [T, hidden]."""
         if not self.draft_config.taps:
             return output.hidden
-        taps = output.kept
+        taps = tuple(output.stream[layer] for layer in self.draft_config.taps)
         if self.draft_config.tap_norm == "each":
             taps = tuple(norm(tap) for norm, tap in zip(self.tap_norms, taps, strict=True))
         joined = jnp.concatenate(taps, 1)

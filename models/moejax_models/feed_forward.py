@@ -1,11 +1,14 @@
 """The feed-forward modules: one MLP, or a router over many."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
 from moejax_kernels import experts, route
+from moejax_kernels.errors import ArgumentError
 from moejax_kernels.quantized import Weight
 from moejax_kernels.swiglu import activate
 from moejax_models.config import MlpConfig, MoeConfig
@@ -76,13 +79,32 @@ class Moe(nnx.Module):
             shared = MlpConfig(width=config.shared_width, swiglu=config.swiglu)
             self.shared = Mlp(scope / "shared", shared, hidden)
 
-    def __call__(self, x: jax.Array, step: Step) -> tuple[jax.Array, jax.Array]:
-        """x [T, hidden] -> [T, hidden], and the experts chosen [T, k]."""
-        bias = self.selection_bias.get_value() if self.config.selection_bias else None
-        ids, weights = route(
-            self.router(x), self.config.routing, bias=bias, backend=step.options.routing
-        )
+    def __call__(self, x: jax.Array, step: Step) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """x [T, hidden] -> [T, hidden], and the experts chosen and their weights [T, k]."""
+        ids, weights = self._route(self.router(x), step)
         if len(x) > 1:  # Padding must not cost an expert's weights. A lone row is never padding.
             ids = jnp.where(step.positions[:, None] >= 0, ids, -1)
         out = self.experts(x, ids, weights, step)
-        return (out + self.shared(x, step) if self.config.shared_width else out), ids
+        return (out + self.shared(x, step) if self.config.shared_width else out), ids, weights
+
+    def _route(self, scores: Any, step: Step) -> tuple[jax.Array, jax.Array]:
+        """`scores` are logits [T, E]; or from a user's router, perhaps the choices themselves."""
+        banned, keep, pinned = edits = step.edits[:3]
+        if isinstance(scores, tuple):
+            if any(edit is not None for edit in edits):
+                raise ArgumentError("to intervene on experts, every router must return logits")
+            return scores
+        if scores.shape[1:] != (self.config.experts,):
+            raise ArgumentError(
+                f"a router must return logits [T, {self.config.experts}], or a tuple of experts "
+                f"and weights [T, k]; got shape {scores.shape}"
+            )
+        return route(
+            scores,
+            self.config.routing,
+            bias=self.selection_bias.get_value() if self.config.selection_bias else None,
+            banned=banned,
+            pinned=pinned,
+            keep=keep,
+            backend=step.options.routing,
+        )

@@ -33,5 +33,6 @@ class Indexer(nnx.Module):
             )
             for project, norm in ((self.q, self.q_norm), (self.k, self.k_norm))
         )
-        keys, backend = write_pages(keys, k, step.batch), step.options.selection
-        return select_blocks(q, keys, step.batch, self.config.selection, backend=backend), keys
+        keys, rule = write_pages(keys, k, step.batch), self.config.selection
+        prefer, backend = step.edits.prefer, step.options.selection
+        return select_blocks(q, keys, step.batch, rule, prefer=prefer, backend=backend), keys

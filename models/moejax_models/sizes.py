@@ -23,7 +23,7 @@ def active_parameters(model: Decoder) -> int:
     return parameters(model) - round(idle)
 
 
-def matrices(model: Stack) -> list[Weight]:
+def matrices(model: nnx.Module) -> list[Weight]:
     """The linear and expert matrices."""
     linears = (m.weight.get_value() for _, m in nnx.iter_modules(model) if isinstance(m, Linear))
     return [*linears, *(matrix for moe in _moes(model) for matrix in moe.experts.matrices)]
@@ -41,7 +41,7 @@ def weight_bytes_read(model: Decoder, tokens: int) -> int:
     return size_in_bytes(model) - round(idle) - embedding
 
 
-def _moes(model: Stack) -> list[Moe]:
+def _moes(model: nnx.Module) -> list[Moe]:
     return [module for _, module in nnx.iter_modules(model) if isinstance(module, Moe)]
 
 

@@ -11,6 +11,7 @@ from moejax_kernels.errors import ArgumentError, check_choice
 from moejax_kernels.quantized import ACTIVATIONS, QuantizedArray, Weight, fp8_inputs
 from moejax_kernels.rounding import activation_group
 from moejax_models.parallel import Parallel
+from moejax_models.probes import LayerEdits
 
 OPERATIONS = ("linear", "routing", "experts", "attention", "selection", "sparse_attention")
 
@@ -64,8 +65,12 @@ class KernelOptions:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """The ragged batch, each row's position [T] (negative for padding), and the kernel options."""
+    """The ragged batch, each row's position [T] (negative for padding), and the kernel options.
+
+    `edits` has the interventions on the layer that it is given to.
+    """
 
     batch: RaggedBatch
     positions: jax.Array
     options: KernelOptions = dataclasses.field(metadata={"static": True})
+    edits: LayerEdits = dataclasses.field(default_factory=LayerEdits)

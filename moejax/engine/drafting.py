@@ -12,7 +12,6 @@ from moejax.engine.engine import Engine
 from moejax.engine.scheduler import Running
 from moejax.engine.spmd import FlatModel, new_cache
 from moejax.memory import Limits
-from moejax_kernels import RaggedBatch
 from moejax_models.decoder import Decoder
 from moejax_models.draft import Draft
 
@@ -26,6 +25,11 @@ class DraftingEngine(Engine):
         self.step_tokens = guesses + 1
         self.lookahead = 1  # The draft's cache at a position depends on the token after it.
 
+    def close(self) -> None:
+        super().close()
+        for array in self._flat_draft.arrays:
+            array.delete()
+
     def _new_cache(self, model: FlatModel) -> Any:
         pages, slots, guesses = self.limits.pages, self.limits.max_batch, self._guesses
         make = functools.partial(
@@ -33,10 +37,8 @@ class DraftingEngine(Engine):
         )
         return new_cache(make, model, self._flat_draft)
 
-    def _prefill(
-        self, model: FlatModel, cache: Any, tokens: Any, batch: RaggedBatch, following: Any
-    ) -> Any:
-        return speculation.prefill(model, self._flat_draft, cache, tokens, batch, following)
+    def _prefill(self, model: FlatModel, cache: Any, *args: Any) -> Any:
+        return speculation.prefill(model, self._flat_draft, cache, *args)
 
     def _trip(self, model: FlatModel, cache: Any, *args: Any) -> Any:
         return speculation.decode(model, self._flat_draft, cache, *args)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,11 +13,13 @@ from moejax import progress
 from moejax.engine import programs
 from moejax.engine.inputs import bucket, decode_inputs, padded, prefill_inputs
 from moejax.engine.pages import pages_for
+from moejax.engine.probing import Window, file_rows, probe_inputs, probes_of
 from moejax.engine.programs import HEAD_ROWS
 from moejax.engine.request import Request
 from moejax.engine.scheduler import Running, Scheduler
 from moejax.engine.spmd import FlatModel, new_cache
 from moejax.memory import Limits, out_of_memory_named
+from moejax.probes.probe import Probe
 from moejax_kernels import RaggedBatch
 from moejax_kernels.errors import MoejaxError
 from moejax_models.decoder import Decoder
@@ -26,7 +29,10 @@ class Engine:
     """Owns a model's cache, which it allocates on first use."""
 
     def __init__(self, model: Decoder, limits: Limits) -> None:
-        self.model, self.limits = model, limits
+        self._model: Decoder | None = model
+        self.limits = limits
+        # Weakly, so that the weights of a module that the user replaces are freed.
+        self._loaded = [weakref.ref(array) for array in jax.tree.leaves(model)]
         on_cpu = jax.default_backend() == "cpu"
         # A CPU pays for padding and takes long over a step; an accelerator pays for each trip.
         self.least_chunk, self.most_chunk = (16, 512) if on_cpu else (128, 8192)
@@ -35,6 +41,22 @@ class Engine:
         self._cache: Any = None
         self._lock, self._busy = threading.RLock(), False
         self._compiled: set[str] = set()
+
+    @property
+    def model(self) -> Decoder:
+        if self._model is None:
+            raise MoejaxError("this model is closed; load it again")
+        return self._model
+
+    def close(self) -> None:
+        """Frees the cache and the weights that it was given, whoever else still refers to them."""
+        with self._lock:
+            if self._busy:
+                raise MoejaxError("this model is running; on_text cannot close it")
+            for array in (*jax.tree.leaves(self._cache), *(ref() for ref in self._loaded)):
+                if array is not None:
+                    array.delete()
+            self._model = self._cache = None
 
     def generate(self, requests: Sequence[Request], streaming: bool = False) -> None:
         """Fills in every request, with a bar that counts prompts and budgets."""
@@ -87,19 +109,27 @@ class Engine:
                 for request in scheduler.retire():
                     on_finish(request)
 
-    def logits(self, prompt: list[int]) -> np.ndarray:
-        """The logits after each token of a prompt that fits: float32 [tokens, vocabulary]."""
-        out = np.empty((len(prompt), self.model.config.vocab_size), np.float32)
-        table = self.page_table([range(pages_for(len(prompt)))])
-        with self.in_use() as model, progress.bar("Computing logits", len(prompt), "tok") as bar:
+    def forward(self, prompt: list[int], probe: Probe | None = None) -> np.ndarray:
+        """The final hidden states [tokens, hidden] of a prompt that fits."""
+        table, parts = self.page_table([range(pages_for(len(prompt)))]), []
+        with self.in_use() as model, progress.bar("Reading", len(prompt), "tok") as bar:
             for start in range(0, len(prompt), self.most_chunk):
                 chunk = prompt[start : start + self.most_chunk]
-                hidden = np.asarray(self.prefill(model, [chunk], [start + len(chunk)], table)[0])
-                for row in range(0, len(chunk), HEAD_ROWS):
-                    logits = np.asarray(programs.head(model, hidden[row : row + HEAD_ROWS]))
-                    count = min(HEAD_ROWS, len(chunk) - row)
-                    out[start + row : start + row + count] = logits[:count]
-                    bar.update(count)
+                hidden, _ = self.prefill(model, [chunk], [start + len(chunk)], table, [probe])
+                parts.append(np.asarray(hidden)[: len(chunk)])
+                bar.update(len(chunk))
+        return np.concatenate(parts)
+
+    def logits(self, hidden: np.ndarray) -> np.ndarray:
+        """Final hidden states [tokens, hidden] -> float32 [tokens, vocabulary]."""
+        out = np.empty((len(hidden), self.model.config.vocab_size), np.float32)
+        with self.in_use() as model, progress.bar("Computing logits", len(out), "tok") as bar:
+            for first in range(0, len(out), HEAD_ROWS):
+                rows = hidden[first : first + HEAD_ROWS]
+                padding = (0, bucket(len(rows), self.least_chunk) - len(rows)), (0, 0)
+                logits = programs.head(model, np.pad(rows, padding))
+                out[first : first + HEAD_ROWS] = np.asarray(logits)[: len(rows)]
+                bar.update(len(rows))
         return out
 
     @contextlib.contextmanager
@@ -119,14 +149,21 @@ class Engine:
 
     def prefill(
         self, model: FlatModel, chunk: list[list[int]], lengths: list[int], table: Any,
-        following: Sequence[int] = (),
+        probes: Sequence[Probe | None], following: Sequence[int] = (),
     ) -> list[jax.Array]:  # fmt: skip
-        """`following` has the token after each slot's chunk, where one is known."""
+        """Each slot has its probe, and in `following` the token after its chunk, if it is known."""
         tokens, batch = prefill_inputs(chunk, lengths, table, self.least_chunk)
+        windows = [
+            Window(probe, length - len(new), int(row), len(new))
+            for probe, length, new, row in zip(probes, lengths, chunk, batch.starts, strict=False)
+        ]
+        args = tokens, batch, padded([following], len(chunk), 0)[0]
         what = f"prefill for {len(tokens)} tokens, batch {len(chunk)}"
-        return self._run(
-            what, self._prefill, model, tokens, batch, padded([following], len(chunk), 0)[0]
+        *results, tape = self._run(
+            what, self._prefill, model, *args, probe_inputs(windows, len(tokens))
         )
+        file_rows(windows, tape)
+        return results
 
     def prefill_admitted(
         self, model: FlatModel, scheduler: Scheduler, table: Any
@@ -136,7 +173,7 @@ class Engine:
             taking = [s if new else None for s, new in zip(scheduler.slots, chunk, strict=True)]
             lengths = [s.prefilled if s else 0 for s in taking]
             following = [s.tokens[min(s.prefilled, len(s.tokens) - 1)] if s else 0 for s in taking]
-            _, last = self.prefill(model, chunk, lengths, table, following)
+            _, last = self.prefill(model, chunk, lengths, table, probes_of(taking), following)
             yield [s if s and s.prefilled == len(s.tokens) else None for s in taking], last
 
     def _first_tokens(
@@ -156,8 +193,16 @@ class Engine:
         state, sampling, stops = decode_inputs(slots, self.model.config.vocab_size)
         if not state.budget.any():
             return 0
-        args = (state, table, sampling, stops, np.int32(steps))
-        results = self._run(f"the decode loop for batch {len(table)}", self._trip, model, *args)
+        rows = programs.MOST_STEPS * self.step_tokens  # Of a tape, for each slot.
+        windows = [
+            Window(probe, int(length) - 1, slot * rows, steps * self.step_tokens if length else 0)
+            for slot, (probe, length) in enumerate(zip(probes_of(slots), state.length, strict=True))
+        ]
+        probes = probe_inputs(windows, rows * len(slots))
+        args = (state, table, sampling, stops, np.int32(steps), probes)
+        what = f"the decode loop for batch {len(table)}"
+        results, tape = self._run(what, self._trip, model, *args)
+        file_rows(windows, tape)
         return self._deliver_trip(slots, jax.device_get(results), steps)
 
     def _run(self, what: str, program: Callable[..., Any], model: Any, *args: Any) -> list[Any]:
@@ -177,9 +222,10 @@ class Engine:
         return new_cache(lambda share: share.empty_cache(self.limits.pages), model)
 
     def _prefill(
-        self, model: FlatModel, cache: Any, tokens: Any, batch: RaggedBatch, following: Any
-    ) -> Any:
-        return programs.prefill(model, cache, tokens, batch)
+        self, model: FlatModel, cache: Any, tokens: Any, batch: RaggedBatch, following: Any,
+        probes: Any,
+    ) -> Any:  # fmt: skip
+        return programs.prefill(model, cache, tokens, batch, probes)
 
     def _trip(self, model: FlatModel, cache: Any, *args: Any) -> Any:
         return programs.decode(model, cache, *args)

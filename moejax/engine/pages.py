@@ -12,9 +12,9 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def prefix_keys(tokens: Sequence[int], lookahead: int) -> list[bytes]:
+def prefix_keys(tokens: Sequence[int], lookahead: int, salt: int = 0) -> list[bytes]:
     """A key for each full page, which stands for all `tokens` up to `lookahead` past its end."""
-    digest, keys = hashlib.sha256(array.array("i", tokens[:lookahead])), []
+    digest, keys = hashlib.sha256(array.array("i", [salt, *tokens[:lookahead]])), []
     for end in range(PAGE_SIZE + lookahead, len(tokens) + 1, PAGE_SIZE):
         digest.update(array.array("i", tokens[end - PAGE_SIZE : end]))
         keys.append(digest.digest())

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from moejax.engine import tapes
 from moejax.engine.sampling import Sampling, logprobs_of, sample
 from moejax.engine.spmd import program
 from moejax_kernels import RaggedBatch
 from moejax_models.cache import Cache
 from moejax_models.decoder import Decoder
+from moejax_models.probes import Probes, Tape
 
 MOST_STEPS = 64  # Of one trip through the decode loop.
 HEAD_ROWS = 256  # Rows of logits that are on the device at once.
@@ -39,18 +41,22 @@ class _Trip(NamedTuple):
     cache: Cache
     tokens: jax.Array
     logprobs: jax.Array
+    tape: Tape | None
 
 
 @program
 def prefill(
-    model: Decoder, cache: Cache, tokens: jax.Array, batch: RaggedBatch
-) -> tuple[Cache, jax.Array, jax.Array]:
+    model: Decoder, cache: Cache, tokens: jax.Array, batch: RaggedBatch,
+    probes: Probes | None = None,
+) -> tuple[Cache, jax.Array, jax.Array, Tape | None]:  # fmt: skip
     """Puts a chunk of prompt tokens [T] in the cache.
 
-    Also returns their final hidden states [T, hidden], and each sequence's last one [B, hidden].
+    Also returns their final hidden states [T, hidden], each sequence's last one [B, hidden], and
+    what was recorded.
     """
-    output = model(tokens, batch, cache)
-    return output.cache, output.hidden, output.hidden[batch.starts[1:] - 1]
+    output = model(tokens, batch, cache, probes)
+    last = output.hidden[batch.starts[1:] - 1]
+    return output.cache, output.hidden, last, tapes.rows_of(model, output, probes)
 
 
 @program
@@ -86,12 +92,13 @@ def decode(
     sampling: Sampling,
     stop_tokens: jax.Array,
     steps: jax.Array,
-) -> tuple[Cache, jax.Array, jax.Array]:
+    probes: Probes | None = None,
+) -> tuple[Cache, tuple[jax.Array, jax.Array], Tape | None]:
     """Generates up to `steps` tokens for each slot, without returning to Python.
 
     A slot goes idle after its budget or one of its `stop_tokens` [B, S], and the loop ends early
-    once all are. Returns the cache, and tokens and log-probabilities [MOST_STEPS, B], in which a
-    slot's entries after its last mean nothing.
+    once all are. Returns the cache; tokens and log-probabilities [MOST_STEPS, B], in which a
+    slot's entries after its last mean nothing; and what was recorded, in MOST_STEPS rows a slot.
     """
     width = len(slots.token)
 
@@ -102,7 +109,8 @@ def decode(
         token, length, drawn, budget = trip.slots
         active = budget > 0
         starts = jnp.arange(width + 1, dtype=jnp.int32)
-        output = model(token, RaggedBatch(starts, length * active, page_table), trip.cache)
+        batch = RaggedBatch(starts, length * active, page_table)
+        output = model(token, batch, trip.cache, probes)
         token, logprob = sample(model.logits(output.hidden), sampling, drawn)
         going_on = active & (token[:, None] != stop_tokens).all(1)
         return _Trip(
@@ -111,9 +119,11 @@ def decode(
             output.cache,
             trip.tokens.at[trip.step].set(token),
             trip.logprobs.at[trip.step].set(logprob),
+            tapes.write(trip.tape, model, output, batch, probes),
         )
 
-    record = functools.partial(jnp.zeros, (MOST_STEPS, width))
-    start = _Trip(jnp.int32(0), slots, cache, record(jnp.int32), record(jnp.float32))
+    zeros = functools.partial(jnp.zeros, (MOST_STEPS, width))
+    tape = tapes.blank(model, cache, probes, MOST_STEPS * width)
+    start = _Trip(jnp.int32(0), slots, cache, zeros(jnp.int32), zeros(jnp.float32), tape)
     end = lax.while_loop(unfinished, advance, start)
-    return end.cache, end.tokens, end.logprobs
+    return end.cache, (end.tokens, end.logprobs), end.tape

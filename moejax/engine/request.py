@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from moejax.completion import Completion
+from moejax.probes.probe import Probe
 from moejax.prompts import check_token_ids
 from moejax.text import TextStream
 from moejax_kernels.errors import ArgumentError, MoejaxError, check_integer
@@ -68,6 +69,7 @@ class Request:
     index: int = 0
     sample: int = 0
     text: TextStream | None = None
+    probe: Probe | None = None
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     finish_reason: str | None = None
@@ -109,4 +111,5 @@ class Request:
             finish_reason=self.finish_reason,
             drafted=self.drafted,
             accepted=self.accepted,
+            trace=self.probe.trace(self.prompt + self.token_ids[:-1]) if self.probe else None,
         )

@@ -90,7 +90,7 @@ class Scheduler:
 
     def _admit(self, request: Request) -> bool:
         tokens = request.prompt + request.token_ids
-        keys = prefix_keys(tokens, self._lookahead)
+        keys = prefix_keys(tokens, self._lookahead, request.probe.salt if request.probe else 0)
         # The last token is always computed, since the next is sampled from its state.
         shared = self._pool.find(keys[: (len(tokens) - 1) // PAGE_SIZE])
         pages = self._pool.take(self._pages_due(request), shared)

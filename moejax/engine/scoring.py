@@ -14,10 +14,12 @@ from moejax import progress
 from moejax.engine import programs
 from moejax.engine.engine import Engine
 from moejax.engine.inputs import bucket
+from moejax.engine.probing import probes_of
 from moejax.engine.programs import HEAD_ROWS
 from moejax.engine.request import Request, Settings
 from moejax.engine.scheduler import Scheduler
 from moejax.engine.spmd import FlatModel
+from moejax.probes.probe import Probe
 from moejax_kernels.errors import MoejaxError
 
 Target = tuple[int, int, int]  # A row of hidden states, the token after it, and that one's pair.
@@ -31,16 +33,17 @@ class Scores(NamedTuple):
 
 
 def score(
-    engine: Engine, contexts: Sequence[list[int]], continuations: Sequence[list[int]]
-) -> Scores:
+    engine: Engine, contexts: Sequence[list[int]], continuations: Sequence[list[int]],
+    probes: Sequence[Probe | None] = (),
+) -> Scores:  # fmt: skip
     """Neither part of a pair may be empty, and together they must fit the context."""
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for pair, context in enumerate(contexts):
-        groups.setdefault(tuple(context), []).append(pair)
+    groups: dict[tuple[tuple[int, ...], Probe | None], list[int]] = {}
+    for pair, (context, probe) in enumerate(itertools.zip_longest(contexts, probes)):
+        groups.setdefault((tuple(context), probe), []).append(pair)
     pairs_of = {}
-    for pairs in groups.values():
+    for (_, probe), pairs in groups.items():
         room = Settings(max_new_tokens=max(len(continuations[pair]) for pair in pairs))
-        pairs_of[Request(contexts[pairs[0]], room)] = pairs
+        pairs_of[Request(contexts[pairs[0]], room, probe=probe)] = pairs
     limits, out = engine.limits, Scores(np.zeros(len(contexts)), np.ones(len(contexts), bool))
     width = min(bucket(len(groups)), limits.max_batch)
     scheduler = Scheduler(pairs_of, width, limits.pages, horizon=limits.max_context)
@@ -67,7 +70,7 @@ def score(
                         targets += [
                             (row, own[at + 1], pair) for row, at in enumerate(span, len(targets))
                         ]
-                    hidden, _ = engine.prefill(model, chunk, lengths, table)
+                    hidden, _ = engine.prefill(model, chunk, lengths, table, probes_of(slots))
                     _add(model, np.asarray(hidden), targets, out)
             for running in filter(None, slots):
                 running.request.finish_reason = "length"

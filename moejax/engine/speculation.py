@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from moejax.engine import tapes
 from moejax.engine.programs import MOST_STEPS, Slots
 from moejax.engine.sampling import Sampling, sample
 from moejax.engine.spmd import program
@@ -23,6 +24,7 @@ from moejax_kernels.paging import locate
 from moejax_models.cache import Cache
 from moejax_models.decoder import Decoder
 from moejax_models.draft import Draft
+from moejax_models.probes import Probes, Tape
 
 
 class Unseen(NamedTuple):
@@ -59,6 +61,9 @@ class Round(NamedTuple):
     accepted: jax.Array
 
 
+_Trip = tuple[jax.Array, Slots, Caches, Round, Tape | None]  # It starts with the round's number.
+
+
 def empty_caches(model: Decoder, draft: Draft, *, pages: int, slots: int, guesses: int) -> Caches:
     unseen = Unseen(
         jnp.zeros((slots, guesses + 1, model.config.hidden_size), model.dtype),
@@ -76,12 +81,13 @@ def prefill(
     tokens: jax.Array,
     batch: RaggedBatch,
     following: jax.Array,
-) -> tuple[Caches, jax.Array, jax.Array]:
+    probes: Probes | None = None,
+) -> tuple[Caches, jax.Array, jax.Array, Tape | None]:
     """`programs.prefill` for both models. `following` [B] has the token after each one's chunk.
 
     At a prompt's end that is not known yet, and the first round runs the position again.
     """
-    output = model(tokens, batch, cache.target, draft.draft_config.taps)
+    output = model(tokens, batch, cache.target, probes)
     features, last, taking = draft.features(output, batch), batch.starts[1:] - 1, batch.lengths > 0
     after = (
         jnp.roll(tokens, -1).at[jnp.where(taking, last, len(tokens))].set(following, mode="drop")
@@ -92,7 +98,8 @@ def prefill(
         features=cache.unseen.features.at[slots, 0].set(features[last], mode="drop"),
         held=cache.unseen.held.at[slots].set(1, mode="drop"),
     )
-    return Caches(output.cache, own, unseen), output.hidden, output.hidden[last]
+    tape = tapes.rows_of(model, output, probes)
+    return Caches(output.cache, own, unseen), output.hidden, output.hidden[last], tape
 
 
 @program
@@ -105,17 +112,16 @@ def decode(
     sampling: Sampling,
     stop_tokens: jax.Array,
     rounds: jax.Array,
-) -> tuple[Caches, Round]:
+    probes: Probes | None = None,
+) -> tuple[Caches, Round, Tape | None]:
     """`programs.decode` by rounds. It returns them stacked, [MOST_STEPS, ...]."""
     width, span = len(slots.token), cache.unseen.tokens.shape[1]
 
-    def unfinished(trip: tuple[jax.Array, Slots, Caches, Round]) -> jax.Array:
+    def unfinished(trip: _Trip) -> jax.Array:
         return (trip[0] < rounds) & (trip[1].budget > 0).any()
 
-    def advance(
-        trip: tuple[jax.Array, Slots, Caches, Round],
-    ) -> tuple[jax.Array, Slots, Caches, Round]:
-        number, slots, cache, record = trip
+    def advance(trip: _Trip) -> _Trip:
+        number, slots, cache, record, tape = trip
         active, drafted = slots.budget > 0, jnp.clip(slots.budget - 1, 0, span - 1)
         guesses, own = _guess(model, draft, cache, slots, drafted, page_table, sampling)
 
@@ -123,7 +129,7 @@ def decode(
             (drafted + 1) * active, slots.length + drafted, page_table, span
         )
         inputs = jnp.concatenate([slots.token[:, None], guesses], 1)[slot, offset]
-        output = model(inputs, batch, cache.target, draft.draft_config.taps)
+        output = model(inputs, batch, cache.target, probes)
         by_row = jax.tree.map(lambda setting: setting[slot], sampling)
         picks = sample(model.logits(output.hidden), by_row, slots.drawn[slot] + offset)
         place = jnp.arange(span)
@@ -144,11 +150,13 @@ def decode(
             Slots(token, slots.length + made, slots.drawn + made, budget),
             Caches(output.cache, own, unseen),
             jax.tree.map(lambda all, new: all.at[number].set(new), record, done),
+            tapes.write(tape, model, output, batch, probes),
         )
 
     rows, counts = (functools.partial(jnp.zeros, (MOST_STEPS, width, *s)) for s in ([span], []))
     record = Round(rows(jnp.int32), rows(jnp.float32), counts(jnp.int32), counts(jnp.int32))
-    return lax.while_loop(unfinished, advance, (jnp.int32(0), slots, cache, record))[2:]
+    tape = tapes.blank(model, cache.target, probes, MOST_STEPS * span * width)
+    return lax.while_loop(unfinished, advance, (jnp.int32(0), slots, cache, record, tape))[2:]
 
 
 def _guess(

@@ -31,8 +31,10 @@ class FlatModel:
         arrays, structure = jax.tree.flatten(model)
         if model.options.parallel.devices == 1:
             return cls(arrays, structure)
-        specs = tuple(array.sharding.spec for array in arrays)
-        return cls(arrays, structure, arrays[0].sharding.mesh, specs)
+        mesh = model.norm.weight.get_value().sharding.mesh
+        # The weights of a user's own module are on no mesh, so every device gets them whole.
+        specs = tuple(getattr(getattr(a, "sharding", None), "spec", _SAME) for a in arrays)
+        return cls(arrays, structure, mesh, specs)
 
     def build(self) -> Any:
         return jax.tree.unflatten(self.structure, self.arrays)
@@ -52,7 +54,9 @@ def program(function: Callable[..., Any]) -> Any:
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
-        specs = [_OWN if name == "cache" else _spec(a) for name, a in zip(names, args, strict=True)]
+        specs = [
+            _OWN if name == "cache" else _spec(a) for name, a in zip(names, args, strict=False)
+        ]
         cache, results = _on(args[0].mesh, local, specs, (_OWN, _SAME))(*args)
         return (cache, *results) if cached else results
 

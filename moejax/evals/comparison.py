@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+from moejax import display
 from moejax.evals import report, statistics
 from moejax.evals.evaluation import Evaluation, conditions
 from moejax_kernels.errors import ArgumentError
@@ -22,7 +23,10 @@ class Comparison:
     results: dict[str, Any]
 
     def __repr__(self) -> str:
-        return report.comparison(self.results)
+        return display.as_text(report.comparison(self.results))
+
+    def _repr_html_(self) -> str:
+        return display.as_html(report.comparison(self.results))
 
 
 def compare(a: Run, b: Run) -> Comparison:

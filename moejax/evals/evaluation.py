@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from moejax import files
+from moejax import display, files
 from moejax.evals import report
 from moejax.evals.task import Sample
 from moejax_checkpoints.errors import brief
@@ -78,7 +78,10 @@ class Evaluation:
         return cls(results, samples)
 
     def __repr__(self) -> str:
-        return report.evaluation(self.results)
+        return display.as_text(report.evaluation(self.results))
+
+    def _repr_html_(self) -> str:
+        return display.as_html(report.evaluation(self.results))
 
 
 def conditions(results: dict[str, Any]) -> dict[str, Any]:

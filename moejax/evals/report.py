@@ -1,28 +1,28 @@
-"""Evaluations and comparisons as plain text."""
+"""Evaluations and comparisons as lines and tables."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from moejax.terminal import plain
+from moejax.display import Block
 
 
-def evaluation(results: dict[str, Any]) -> str:
+def evaluation(results: dict[str, Any]) -> list[Block]:
     model, metrics = results["model"], results["metrics"]
     rows = [["metric", "value", "stderr", "right", "wrong", "truncated"]]
     for name, metric in metrics.items():
         counts = [str(metric[key]) for key in rows[0][3:] if key in metric]
         rows.append([name, _figure(metric["value"]), _figure(metric["stderr"]), *counts])
-    lines = [
+    lines: list[Block] = [
         f"{results['task']} on {model['source']} in {model['format']}: {results['items']:,} items",
-        *_table(rows),
+        rows,
     ]
     if groups := results["groups"]:
         rows = [
             [name, str(group["items"]), *(_figure(group[metric]) for metric in metrics)]
             for name, group in groups.items()
         ]
-        lines += ["", *_table([["group", "items", *metrics], *rows])]
+        lines += ["", [["group", "items", *metrics], *rows]]
     if results["truncated"]:
         lines.append(f"Cut off by max_new_tokens: {results['truncated']:,}")
     if (rate := results.get("acceptance_rate")) is not None:
@@ -30,10 +30,10 @@ def evaluation(results: dict[str, Any]) -> str:
     if (share := results["dropped_block_share"]) is not None:
         note = "" if share else ", so this says nothing of the block selection"
         lines.append(f"{share:.1%} of the sparse layers' queries dropped a block{note}.")
-    return plain("\n".join(lines))
+    return lines
 
 
-def comparison(results: dict[str, Any]) -> str:
+def comparison(results: dict[str, Any]) -> list[Block]:
     rows, flips = [["metric", "A", "B", "B - A", "95% interval", "p"]], []
     for name, metric in results["metrics"].items():
         interval = " to ".join(f"{end:+.4f}" for end in metric["interval"] or ()) or "-"
@@ -43,17 +43,18 @@ def comparison(results: dict[str, Any]) -> str:
         for key, run in (("lost", "A"), ("gained", "B")):
             if ids := metric.get(key):
                 flips.append(f"{name}, right in {run} alone ({len(ids)}): {_joined(ids)}")
-    lines = [f"{results['task']}: {results['items']:,} items in both runs"]
+    title = f"{results['task']}: {results['items']:,} items in both runs"
     if any(results["unpaired"]):
-        lines[0] += "; {:,} of A and {:,} of B are left out".format(*results["unpaired"])
+        title += "; {:,} of A and {:,} of B are left out".format(*results["unpaired"])
+    lines: list[Block] = [title]
     for name, values in results["changed"].items():
         lines.append("{}: {} in A, {} in B".format(name, *map(json.dumps, values)))
-    lines += _table(rows) + flips
+    lines += [rows, *flips]
     if any(results["truncated"]):
         lines.append(
             "Cut off by max_new_tokens: {:,} in A, {:,} in B".format(*results["truncated"])
         )
-    return plain("\n".join(lines))
+    return lines
 
 
 def _joined(ids: Sequence[Any]) -> str:
@@ -62,11 +63,3 @@ def _joined(ids: Sequence[Any]) -> str:
 
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Only the columns that every row has. The first is set left, and the others right."""
-    first, *others = zip(*rows, strict=False)
-    columns = [[cell.ljust(max(map(len, first))) for cell in first]]
-    columns += [[cell.rjust(max(map(len, column))) for cell in column] for column in others]
-    return list(map("  ".join, zip(*columns, strict=True)))

@@ -15,7 +15,8 @@ from moejax.evals.mmlu import Mmlu
 from moejax.evals.perplexity import Perplexity
 from moejax.evals.retrieval import Retrieval
 from moejax.evals.task import Sample, Task
-from moejax.language_model import LanguageModel
+from moejax.language_model import LanguageModel, intervened
+from moejax.probes.intervention import Intervention
 from moejax_kernels.errors import ArgumentError, check_choice, check_integer
 
 TASKS: dict[str, type[Task]] = {
@@ -42,6 +43,7 @@ def evaluate(
     lengths: int | Iterable[int] | None = None,
     depths: float | Iterable[float] | None = None,
     repeats: int | None = None,
+    intervention: Intervention | None = None,
 ) -> Evaluation:
     """Measures a model's accuracy. An option that the task does not have is refused.
 
@@ -59,10 +61,12 @@ def evaluate(
         lengths: retrieval's, in tokens: by default 1,024, 4,096 and so on, and `max_context`.
         depths: where retrieval's fact lies, from 0 to 1: by default at five even steps.
         repeats: retrieval's items for each length and depth: by default 4.
+        intervention: one that applies to every item, and that the results name.
     """
-    options = {name: value for name, value in locals().items() if name not in ("lm", "task")}
+    options = {k: v for k, v in locals().items() if k not in ("lm", "task", "intervention")}
     if not isinstance(lm, LanguageModel):
         raise ArgumentError(f"evaluate takes a model from moejax.load; got {lm!r:.60}")
+    lm = lm if intervention is None else intervened(lm, intervention)
     return run(lm, task, prepare(task, options))
 
 

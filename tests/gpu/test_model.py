@@ -25,7 +25,7 @@ PREFILL, DECODE = 2048, 48
 def forward(model, tokens, length, cache):
     table = jnp.arange(len(cache[0].kv.keys), dtype=jnp.int32)[None, ::-1]
     out = model(tokens, RaggedBatch(jnp.array([0, len(tokens)]), length[None], table), cache)
-    routes = jnp.stack([ids for ids in out.routes if ids is not None], 1)
+    routes = jnp.stack([own.experts for own in out.chosen if own.experts is not None], 1)
     return model.logits(out.hidden[-256:]), jnp.sort(routes[-256:]), out.cache
 
 

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -110,3 +111,23 @@ def test_bad_arguments_are_named():
         route(jnp.zeros((1, 4)), Routing(top_k=1, groups=3))
     with pytest.raises(ArgumentError, match="bias must be float32"):
         route(jnp.zeros((1, 4)), Routing(top_k=1), bias=jnp.zeros(4, jnp.bfloat16))
+
+
+@pytest.mark.parametrize("given", ["banned", "pinned", "keep", "banned pinned keep"])
+@pytest.mark.parametrize(
+    "routing", [Routing(top_k=3), Routing(top_k=3, scoring="sigmoid", groups=4, top_groups=2)]
+)
+def test_bans_pins_and_fewer_places(rng, backend, routing, given):
+    logits = jnp.asarray(rng.standard_normal((12, 20), np.float32))
+    pinned = np.array([rng.permutation(20)[:3] for _ in range(12)], np.int32)
+    pinned[::3], pinned[1, 0], pinned[2, 1] = -1, -1, 20
+    edits = {
+        "banned": rng.random((12, 20)) < np.linspace(0, 1, 12)[:, None],  # From none to all.
+        "pinned": pinned,
+        "keep": np.arange(12, dtype=np.int32) % 4,
+    }
+    edits = {name: edits[name] for name in given.split()}
+    ids, weights = route(logits, routing, **jax.tree.map(jnp.asarray, edits), backend=backend)
+    want_ids, want_weights = reference.route(logits, routing, **edits)
+    np.testing.assert_array_equal(ids, want_ids)
+    np.testing.assert_allclose(weights, want_weights, rtol=1e-5)

@@ -4,10 +4,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from moejax_kernels.attention import xla
 from moejax_kernels.attention.xla import KEYS_A_STEP, Softmax, contract
+from moejax_kernels.gradients import differentiable, loop
 from moejax_kernels.paging import KVCache, RaggedBatch, cache_scales, read_tokens
 
 
@@ -16,6 +16,13 @@ def attend(
     q_latent: jax.Array, q_rope: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float
 ) -> jax.Array:
     """q_latent [T, heads, C], q_rope [T, heads, R] -> [T, heads, C]."""
+    return differentiable(functools.partial(_attend, scale), q_latent, q_rope, cache, batch)
+
+
+def _attend(
+    scale: float, bounded: bool, q_latent: jax.Array, q_rope: jax.Array, cache: KVCache,
+    batch: RaggedBatch,
+) -> jax.Array:  # fmt: skip
     (_, heads, width), dtype = q_latent.shape, q_latent.dtype
     key_scale, latent_scale = cache_scales(cache)
 
@@ -36,8 +43,9 @@ def attend(
             )
 
         start = xla.softmax_start((len(q),), width)
-        state = lax.fori_loop(0, -(-seen // KEYS_A_STEP), add_keys, start)
+        bound = xla.most_steps(cache, batch, bounded)
+        state = loop(0, -(-seen // KEYS_A_STEP), add_keys, start, bound)
         return (xla.softmax_finish(state) * latent_scale).reshape(-1, heads, width)
 
     q = jnp.concatenate([q_latent, q_rope], 2)
-    return xla.each_tile(attend_tile, q, batch, width).astype(dtype)
+    return xla.each_tile(attend_tile, q, batch, width, bounded).astype(dtype)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from moejax_kernels.gemm.xla import as_input, matmul, widen
+from moejax_kernels.gradients import differentiable, loop
 from moejax_kernels.quantized import Weight
 from moejax_kernels.swiglu import Swiglu, activate
 
@@ -29,6 +30,14 @@ def experts(
     swiglu: Swiglu,
 ) -> jax.Array:
     """x [T, H], ids and weights [T, k], and the rest for gate, up and down -> [T, H]."""
+    run = functools.partial(_experts, fp8, swiglu)
+    return differentiable(run, x, ids, weights, matrices, biases)
+
+
+def _experts(
+    fp8: tuple[bool, ...], swiglu: Swiglu, bounded: bool, x: jax.Array, ids: jax.Array,
+    weights: jax.Array, matrices: tuple[Weight, ...], biases: tuple[jax.Array | None, ...],
+) -> jax.Array:  # fmt: skip
     (tokens, top_k), count, dtype = ids.shape, matrices[0].shape[0], x.dtype
     flat = jnp.where((ids >= 0) & (ids < count), ids, count).ravel()
     order = jnp.argsort(flat)
@@ -63,13 +72,18 @@ def experts(
             return ends[expert] - state[0] > least
 
         state = (ends[expert] - sizes[expert], out)
+        if bounded:  # Tiles of 128, in a loop whose length the shapes fix.
+            tile = min(tokens, 128)
+            turns, bound = -(-sizes[expert] // tile), -(-ids.size // tile)
+            return loop(0, turns, lambda _, state: run_tile(tile, state), state, bound)[1]
         for tile, smaller in zip(tiles, (*tiles[1:], tiles[-1]), strict=True):
             more = functools.partial(rows_left, tile - smaller)
             state = lax.while_loop(more, functools.partial(run_tile, tile), state)
         return state[1]
 
     empty = jnp.zeros(x.shape, jnp.float32)
-    return lax.fori_loop(0, jnp.count_nonzero(sizes), run_expert, empty).astype(dtype)
+    bound = min(count, ids.size) if bounded else None
+    return loop(0, jnp.count_nonzero(sizes), run_expert, empty, bound).astype(dtype)
 
 
 def _pick_tiles(tokens: int, rows_an_expert: float) -> tuple[int, ...]:

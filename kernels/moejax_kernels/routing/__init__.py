@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 
 import jax
-import jax.numpy as jnp
 
 from moejax_kernels import backends
 from moejax_kernels.errors import ArgumentError, check_choice, check_integer
@@ -56,7 +55,14 @@ class Routing:
 
 
 def route(
-    logits: jax.Array, routing: Routing, *, bias: jax.Array | None = None, backend: str = "auto"
+    logits: jax.Array,
+    routing: Routing,
+    *,
+    bias: jax.Array | None = None,
+    banned: jax.Array | None = None,
+    pinned: jax.Array | None = None,
+    keep: jax.Array | None = None,
+    backend: str = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """Chooses each token's experts, in float32.
 
@@ -64,21 +70,32 @@ def route(
         logits: [T, E].
         routing: the rule.
         bias: float32 [E], added to the scores for the choice alone, never to the weights.
+        banned: bool [T, E], experts that a token may not have. The next best take their places.
+        pinned: int32 [T, top_k], a token's experts in place of the rule's, unless all are negative.
+            They may not repeat. One that is banned or out of range leaves its place empty.
+        keep: int32 [T], how many of its first places a token fills.
         backend: "auto", "triton" or "xla".
 
     Returns:
         The experts, int32 [T, top_k], best first and the lower id on a tie, and their weights,
-        float32 [T, top_k].
+        float32 [T, top_k]. An empty place has -1 and 0, and no part in renormalizing.
     """
     if logits.ndim != 2 or not logits.size:
         raise ArgumentError(f"route takes logits [T, E]; got {logits.shape}")
     routing.check_experts(logits.shape[1])
-    if bias is not None and (bias.shape, bias.dtype) != (logits.shape[1:], jnp.float32):
-        raise ArgumentError(
-            f"bias must be float32 of shape {logits.shape[1:]}; got {bias.dtype} {bias.shape}"
-        )
-    name = choose(backend).backend
-    return importlib.import_module(f"{__name__}.{name}").route(logits, bias, routing)
+    wanted = {
+        "bias": (bias, "float32", logits.shape[1:]),
+        "banned": (banned, "bool", logits.shape),
+        "pinned": (pinned, "int32", (len(logits), routing.top_k)),
+        "keep": (keep, "int32", logits.shape[:1]),
+    }
+    for name, (array, dtype, shape) in wanted.items():
+        if array is not None and (array.shape, array.dtype) != (shape, dtype):
+            raise ArgumentError(
+                f"{name} must be {dtype} of shape {shape}; got {array.dtype} {array.shape}"
+            )
+    run = importlib.import_module(f"{__name__}.{choose(backend).backend}").route
+    return run(logits, bias, banned, pinned, keep, routing)
 
 
 def choose(backend: str) -> backends.Choice:

@@ -37,6 +37,9 @@ def _in_best_groups(
 def top_experts(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    banned_ptr: tl.tensor,
+    pinned_ptr: tl.tensor,
+    keep_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     E: tl.constexpr,
@@ -48,6 +51,7 @@ def top_experts(
     RENORMALIZE: tl.constexpr,
     SCALE: tl.constexpr,
     E_PADDED: tl.constexpr,
+    TOP_PADDED: tl.constexpr,
 ) -> None:
     """A program takes one token, and takes the maximum out TOP times."""
     token = tl.program_id(0).to(tl.int64)
@@ -64,6 +68,11 @@ def top_experts(
     if bias_ptr is not None:
         biased += tl.load(bias_ptr + expert, expert < E, -float("inf"))
         merit = biased
+    allowed = expert < E
+    if banned_ptr is not None:
+        allowed &= tl.load(banned_ptr + token * E + expert, expert < E, 1) == 0
+        merit = tl.where(allowed, merit, -float("inf"))
+        biased = tl.where(allowed, biased, -float("inf"))
     if TOP_GROUPS < GROUPS:
         kept = _in_best_groups(biased, expert, E // GROUPS, GROUPS, TOP_GROUPS, GROUP_RANK)
         merit = tl.where(kept, merit, -float("inf"))
@@ -78,18 +87,36 @@ def top_experts(
         best = order == tl.max(order, 0)
         rank = tl.where(expert == tl.min(tl.where(best, expert, E), 0), place, rank)
 
+    if banned_ptr is not None:  # Too few may be left.
+        rank = tl.where(merit == -float("inf"), TOP, rank)
+    places = tl.arange(0, TOP_PADDED)[:, None]
+    if pinned_ptr is not None:
+        pins = tl.load(pinned_ptr + token * TOP + places, places < TOP, -1)
+        own = tl.min(tl.where((pins == expert[None, :]) & allowed[None, :], places, TOP), 0)
+        rank = tl.where(tl.max(pins) >= 0, own, rank)
+    if keep_ptr is not None:
+        rank = tl.where(rank < tl.load(keep_ptr + token), rank, TOP)
+
     chosen = rank < TOP
     if RENORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0), 0) + 1e-20
-    tl.store(ids_ptr + token * TOP + rank, expert, chosen)
-    tl.store(weights_ptr + token * TOP + rank, scores * SCALE, chosen)
+    if banned_ptr is None and (pinned_ptr is None and keep_ptr is None):
+        tl.store(ids_ptr + token * TOP + rank, expert, chosen)
+        tl.store(weights_ptr + token * TOP + rank, scores * SCALE, chosen)
+    else:  # An empty place has no expert to write it.
+        mine, at = rank[None, :] == places, token * TOP + places
+        ids = tl.max(tl.where(mine, expert[None, :], -1), 1, keep_dims=True)
+        weights = tl.sum(tl.where(mine, scores[None, :] * SCALE, 0.0), 1, keep_dims=True)
+        tl.store(ids_ptr + at, ids, places < TOP)
+        tl.store(weights_ptr + at, weights, places < TOP)
 
 
 @functools.partial(jax.jit, static_argnames="routing")
 def route(
-    logits: jax.Array, bias: jax.Array | None, routing: Routing
-) -> tuple[jax.Array, jax.Array]:
-    """logits [T, E], bias [E] -> experts [T, k], weights [T, k]."""
+    logits: jax.Array, bias: jax.Array | None, banned: jax.Array | None, pinned: jax.Array | None,
+    keep: jax.Array | None, routing: Routing,
+) -> tuple[jax.Array, jax.Array]:  # fmt: skip
+    """logits and banned [T, E], bias [E], pinned [T, k], keep [T] -> experts and weights [T, k]."""
     tokens, experts = logits.shape
     shape = (tokens, routing.top_k)
     return triton_launch.call(
@@ -97,6 +124,9 @@ def route(
         (tokens,),
         logits,
         bias,
+        None if banned is None else banned.astype(jnp.uint8),
+        pinned,
+        keep,
         out=(jax.ShapeDtypeStruct(shape, jnp.int32), jax.ShapeDtypeStruct(shape, jnp.float32)),
         E=experts,
         TOP=routing.top_k,
@@ -107,5 +137,6 @@ def route(
         RENORMALIZE=routing.renormalize,
         SCALE=float(routing.scale),
         E_PADDED=triton.next_power_of_2(experts),
+        TOP_PADDED=triton.next_power_of_2(routing.top_k),
         num_warps=1,
     )

@@ -1,7 +1,6 @@
 """Block selection for sparse attention: score each block of keys, then keep the best."""
 
 import dataclasses
-import functools
 import importlib
 from collections.abc import Callable
 
@@ -95,14 +94,31 @@ def select_blocks(
     batch: RaggedBatch,
     selection: Selection,
     *,
+    prefer: jax.Array | None = None,
     backend: str = "auto",
 ) -> jax.Array:
-    """`block_scores` and then `top_blocks`, in memory that is linear in the context."""
-    score = _scorer(q, keys, batch, selection.block_size, backend)
-    score = functools.partial(score, block_size=selection.block_size)
-    return in_chunks(
-        lambda part, q: top_blocks(score(q, keys, part), part, selection, backend=backend), batch, q
-    )
+    """`block_scores` and then `top_blocks`, in memory that is linear in the context.
+
+    `prefer`, integers [B, blocks], overrules a sequence's scores. A positive block beats all that
+    are not. A negative one is never kept but by the queries in it, and may leave a -1 in its place.
+    """
+    size = selection.block_size
+    score = _scorer(q, keys, batch, size, backend)
+    shape = (len(batch.lengths), -(-batch.page_table.shape[1] * keys.shape[2] // size))
+    if prefer is not None and prefer.shape != shape:
+        raise ArgumentError(f"prefer must have shape {shape}; got {prefer.shape}")
+
+    def select(part: RaggedBatch, q: jax.Array) -> jax.Array:
+        scores = score(q, keys, part, size)
+        if prefer is None:
+            return top_blocks(scores, part, selection, backend=backend)
+        sequence, position = (a[:, None, None] for a in locate(part, len(q)))
+        wish = prefer[sequence[..., 0]]
+        scores = jnp.where(wish == 0, scores, jnp.where(wish > 0, jnp.inf, -jnp.inf))
+        blocks = top_blocks(scores, part, selection, backend=backend)
+        return jnp.where((prefer[sequence, blocks] < 0) & (blocks != position // size), -1, blocks)
+
+    return in_chunks(select, batch, q)
 
 
 def choose_scoring(

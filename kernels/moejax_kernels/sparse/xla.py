@@ -25,6 +25,7 @@ def attend(
     (tokens, _, width), (_, kv_heads, top_k) = q.shape, blocks.shape
     key_scale, value_scale = cache_scales(cache)
 
+    @jax.checkpoint  # Or a gradient would keep every query's keys and values.
     def attend_query(row: tuple[jax.Array, ...]) -> jax.Array:
         q, blocks, sequence, position = row
         # Tied to the query, so that XLA on the CPU does not widen the whole cache before the loop.

@@ -1,0 +1,1 @@
+"""Instruments that look inside a model and change what it does. See docs/instruments.md."""

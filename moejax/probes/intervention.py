@@ -1,0 +1,222 @@
+"""What a user asks to change, checked against a model and turned into arrays."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from moejax.probes.trace import Trace
+from moejax_kernels.errors import ArgumentError, check_integer
+from moejax_models.cache import PAGE_SIZE
+from moejax_models.config import ModelConfig
+from moejax_models.probes import Rules, Tape, expert_layers, sparse_layers
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Intervention:
+    """Changes to every token of a request, those of its prompt included.
+
+    Each but `replay` is a dict by layer number; or, but for `steer`, one value for every layer.
+
+    Attributes:
+        ban_experts: experts that are never chosen, as ids or as a boolean mask: [experts], or
+            [layers, experts] with a row for each of the model's layers.
+        top_k: how many experts a token takes, from 0 to the model's own number.
+        replay: a trace, whose experts and blocks are chosen again at its positions.
+        force_blocks: positions, whose blocks every later query attends to.
+        ban_blocks: positions, whose blocks no query in another block attends to.
+        steer: a vector [hidden] that is added to the residual stream as it enters a layer.
+    """
+
+    ban_experts: Any = None
+    top_k: Any = None
+    replay: Trace | None = None
+    force_blocks: Any = None
+    ban_blocks: Any = None
+    steer: Mapping[int, Any] | None = None
+
+
+def summary(asked: Intervention) -> dict[str, Any]:
+    """What it sets, for JSON. A long array stands as a digest."""
+
+    def brief(value: Any) -> Any:
+        if isinstance(value, Trace):
+            return {"experts": brief(value.experts), "blocks": brief(value.blocks)}
+        if isinstance(value, Mapping):
+            return {str(layer): brief(own) for layer, own in value.items()}
+        array = _array("an intervention", value)
+        return (
+            array.tolist() if array.size <= 32 else hashlib.sha256(array.tobytes()).hexdigest()[:16]
+        )
+
+    return {name: brief(value) for name, value in vars(asked).items() if value is not None}
+
+
+def rules_of(
+    asked: Intervention, among: Sequence[Intervention], config: ModelConfig, max_context: int
+) -> Rules:
+    """One sequence's, with an array for everything that any of those `among` changes."""
+
+    def used(*names: str) -> bool:
+        return any(getattr(one, name) is not None for one in among for name in names)
+
+    rules = Rules()
+    if used("ban_experts"):
+        rules = rules._replace(banned=_banned(asked.ban_experts, config))
+    if used("top_k"):
+        layers, moe = _moes("top_k", config)
+        keep = np.full(len(layers), moe.routing.top_k, np.int32)
+        for row, value in _by_layer("top_k", asked.top_k, layers):
+            check_integer("an intervention's top_k", value, 0, moe.routing.top_k)
+            keep[row] = value
+        rules = rules._replace(keep=keep)
+    if used("force_blocks", "ban_blocks"):
+        rules = rules._replace(prefer=_preferences(asked, config, max_context))
+    if used("steer"):
+        most = max(len(one.steer) if isinstance(one.steer, Mapping) else 0 for one in among)
+        vectors, places = _steering(asked.steer, config, max(most, 1))
+        rules = rules._replace(vectors=vectors, places=places)
+    return rules
+
+
+def replay_of(asked: Intervention, among: Sequence[Intervention], config: ModelConfig) -> Tape:
+    """The choices to pin, with a row for each position that has any."""
+    traces, trace, tape = (
+        [one.replay for one in among if one.replay is not None],
+        asked.replay,
+        Tape(),
+    )
+    for one in traces:
+        if not isinstance(one, Trace) or not (one.experts or one.blocks):
+            raise ArgumentError(f"replay takes a trace with experts or blocks; got {one!r:.60}")
+    if any(one.experts for one in traces):
+        layers, moe = _moes("replay", config)
+        shape = (moe.routing.top_k,)
+        ids = _rows("replay's experts", trace.experts if trace else {}, layers, shape, moe.experts)
+        tape = tape._replace(experts=_unrepeated("an expert", ids))
+    if any(one.blocks for one in traces):
+        layers, attention = _sparse("replay", config)
+        rule, own = attention.indexer.selection, trace.blocks if trace else {}
+        starts = _rows("replay's blocks", own, layers, (attention.kv_heads, rule.top_k), 2**31)
+        tape = tape._replace(blocks=_unrepeated("a block", starts // rule.block_size))
+    return tape
+
+
+def _banned(asked: Any, config: ModelConfig) -> np.ndarray:
+    layers, moe = _moes("ban_experts", config)
+    if getattr(asked, "ndim", 0) == 2 and asked.dtype == bool:
+        if len(asked) != len(config.layers):
+            raise ArgumentError(
+                f"a mask in ban_experts needs a row for each of {len(config.layers)} layers; "
+                f"got {len(asked)}"
+            )
+        asked = {layer: asked[layer] for layer in layers}
+    banned = np.zeros((len(layers), moe.experts), bool)
+    for row, value in _by_layer("ban_experts", asked, layers):
+        ids = _array("ban_experts", value)
+        is_mask = ids.dtype == bool and ids.shape == (moe.experts,)
+        banned[row, ids if is_mask else _integers("ban_experts", ids, moe.experts)] = True
+    return banned
+
+
+def _preferences(asked: Intervention, config: ModelConfig, max_context: int) -> np.ndarray:
+    layers, attention = _sparse("forcing or banning blocks", config)
+    rule, reach = attention.indexer.selection, -(-max_context // PAGE_SIZE) * PAGE_SIZE
+    prefer = np.zeros((len(layers), -(-reach // rule.block_size)), np.int8)
+    for name, wish in (("force_blocks", 1), ("ban_blocks", -1)):
+        for row, value in _by_layer(name, getattr(asked, name), layers):
+            blocks = _integers(name, _array(name, value), max_context) // rule.block_size
+            if (prefer[row, blocks] == -wish).any():
+                raise ArgumentError(f"a block of layer {layers[row]} is both forced and banned")
+            prefer[row, blocks] = wish
+    room = rule.top_k - rule.first_blocks - rule.local_blocks
+    if (most := (prefer[:, rule.first_blocks :] > 0).sum(1).max()) > room:
+        raise ArgumentError(f"force_blocks names {most} blocks, and a query has room for {room}")
+    return prefer
+
+
+def _steering(asked: Any, config: ModelConfig, count: int) -> tuple[np.ndarray, np.ndarray]:
+    vectors, places = (
+        np.zeros((count, config.hidden_size), np.float32),
+        np.full(count, -1, np.int32),
+    )
+    if not isinstance(asked, Mapping | None):
+        raise ArgumentError(f"steer takes a dict of vectors by layer; got {asked!r:.60}")
+    for row, (place, value) in enumerate(_by_layer("steer", asked, range(len(config.layers) + 1))):
+        vector = _array("steer", value)
+        if vector.shape != (config.hidden_size,) or not np.isfinite(vector).all():
+            raise ArgumentError(
+                f"steer takes finite vectors of shape ({config.hidden_size},), and the one for "
+                f"layer {place} is not; it has shape {vector.shape}"
+            )
+        vectors[row], places[row] = vector, place
+    return vectors, places
+
+
+def _rows(
+    name: str, arrays: Any, layers: Sequence[int], shape: tuple[int, ...], end: int
+) -> np.ndarray:
+    """Arrays [tokens, *shape] by layer -> [tokens, layers, *shape], with -1 where none is given."""
+    given = {row: _array(name, value) for row, value in _by_layer(name, arrays, layers)}
+    for array in given.values():
+        if array.shape[1:] != shape:
+            raise ArgumentError(
+                f"{name} have shape {array.shape}, and this model chooses {shape} for each token"
+            )
+    out = np.full((max(map(len, given.values()), default=0), len(layers), *shape), -1, np.int32)
+    for row, array in given.items():
+        out[: len(array), row] = _integers(name, array, end, least=-1)
+    return out
+
+
+def _unrepeated(what: str, choices: np.ndarray) -> np.ndarray:
+    ordered = np.sort(choices)
+    if ((np.diff(ordered) == 0) & (ordered[..., 1:] >= 0)).any():
+        raise ArgumentError(f"replay gives a token {what} twice")
+    return choices
+
+
+def _by_layer(name: str, asked: Any, layers: Sequence[int]) -> Iterator[tuple[int, Any]]:
+    """Each value, after its layer's place among `layers`."""
+    if asked is None:
+        return
+    for layer, value in (
+        asked if isinstance(asked, Mapping) else dict.fromkeys(layers, asked)
+    ).items():
+        if layer not in layers:
+            raise ArgumentError(
+                f"{name} cannot apply to layer {layer!r}; the first that it can is {layers[0]}, "
+                f"and the last {layers[-1]}"
+            )
+        yield layers.index(layer), value
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(sorted(value) if isinstance(value, set | frozenset) else value)
+    except (ValueError, TypeError):
+        array = np.asarray(None)
+    if array.dtype.kind not in "biufV":  # NumPy takes bfloat16 for the last kind.
+        raise ArgumentError(f"{name} takes numbers; got {value!r:.60}")
+    return array
+
+
+def _integers(name: str, array: np.ndarray, end: int, least: int = 0) -> np.ndarray:
+    wrong = array[(array < least) | (array >= end)] if array.dtype.kind in "iu" else array.ravel()
+    if wrong.size:
+        raise ArgumentError(f"{name} must be integers from {least} to {end - 1}; got {wrong[0]}")
+    return array.astype(np.int32)
+
+
+def _moes(name: str, config: ModelConfig) -> tuple[list[int], Any]:
+    if not (layers := expert_layers(config)):
+        raise ArgumentError(f"{name} needs an expert layer, and this model has none")
+    return layers, config.layers[layers[0]].feed_forward
+
+
+def _sparse(name: str, config: ModelConfig) -> tuple[list[int], Any]:
+    if not (layers := sparse_layers(config)):
+        raise ArgumentError(f"{name} needs sparse attention, and this model has none")
+    return layers, config.layers[layers[0]].attention
