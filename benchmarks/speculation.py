@@ -24,6 +24,7 @@ from moejax_models import presets
 from moejax_models.config import AttentionConfig, LayerConfig, MlpConfig
 from moejax_models.decoder import Decoder
 from moejax_models.draft import Draft, DraftConfig
+from moejax_models.layers import Stream
 from moejax_models.precision import Precision
 from moejax_models.seeded import bell
 from moejax_models.step import KernelOptions
@@ -76,7 +77,9 @@ def time_us(call, cache, tokens):
             return cache, outs
 
         like = jax.eval_shape(call, models, inputs[0], cache, batch)[0]
-        return lax.fori_loop(0, rounds, one_round, (cache, [jnp.zeros_like(like)] * CALLS))
+        return lax.fori_loop(
+            0, rounds, one_round, (cache, [jax.tree.map(jnp.zeros_like, like)] * CALLS)
+        )
 
     held = [filled(cache)]
 
@@ -90,7 +93,9 @@ def time_us(call, cache, tokens):
 
 
 def layer(number, models, x, cache, batch):
-    return models[0].layers[number](x, cache, models[0].step(batch, len(x)))[:2]
+    step = models[0].step(batch, len(x))
+    stream, cache, _ = models[0].layers[number](Stream(x, (x,)), cache, step)
+    return (stream.x, *stream.terms), cache
 
 
 def draft_step(models, x, cache, batch):

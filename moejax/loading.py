@@ -74,7 +74,7 @@ def load(
         draft_layers: the layers whose inputs an Eagle3 reads, in place of its config's.
         max_context: the most tokens in a prompt and its continuation together. By default 32,768,
             or less if the model or the cache holds fewer.
-        max_batch: the most sequences that run at once; others wait. By default 64, or 16 on a CPU.
+        max_batch: the most sequences that run at once; others wait. By default 128; 16 on a CPU.
         cache_bytes: the cache's size on each device. By default a quarter of the memory that the
             weights leave, or 1 GiB on a CPU, but enough for `max_context`.
         revision: a branch, tag or commit on the Hub.

@@ -51,7 +51,7 @@ def plan_limits(
         for pages in (1, 2)
     )
     page_bytes = size_in_bytes(two) - size_in_bytes(one)
-    max_batch = (16 if on_cpu else 64) if max_batch is None else max_batch
+    max_batch = (16 if on_cpu else 128) if max_batch is None else max_batch
     check_integer("max_batch", max_batch, 1)
     if max_context is not None:
         check_integer("max_context", max_context, 1, model.config.max_context)

@@ -4,6 +4,8 @@ import functools
 import types
 from typing import Any
 
+import jax
+
 
 @functools.cache
 def _jax_triton() -> types.ModuleType:
@@ -18,12 +20,21 @@ def _jax_triton() -> types.ModuleType:
     return jax_triton
 
 
-def call(kernel: Any, grid: tuple[int, ...], *inputs: Any, out: Any, **options: Any) -> Any:
+def call(
+    kernel: Any, grid: tuple[int, ...], *inputs: Any, out: Any,
+    in_place: Any = (), **options: Any,
+) -> Any:  # fmt: skip
     """Runs `kernel(*inputs, *outputs, **constants)` over `grid` and returns the outputs.
 
-    `out` is a `jax.ShapeDtypeStruct` or a tuple of them. The outputs start uninitialized.
-    `options` holds the kernel's constants, `num_warps` and `num_stages`.
+    An input is an array, a tuple of arrays or None. `out` is a `jax.ShapeDtypeStruct` or a tuple
+    of them. The outputs start uninitialized. `in_place` is a last tuple, which it changes;
+    with it, the result is the outputs and those arrays. `options` holds the kernel's constants,
+    `num_warps` and `num_stages`.
     """
-    return _jax_triton().triton_call(
-        *inputs, kernel=kernel, out_type=out, grid=grid, name=kernel.__name__, **options
+    run = functools.partial(
+        _jax_triton().triton_call, kernel=kernel, out_type=out, grid=grid, name=kernel.__name__
     )
+    if not in_place:
+        return run(*inputs, **options)
+    refs = tuple(map(jax.new_ref, in_place))
+    return run(*inputs, refs, **options), tuple(map(jax.freeze, refs))

@@ -1,6 +1,7 @@
 """Grouped-query attention: dense, windowed or block-sparse."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,13 @@ from flax import nnx
 from jax import lax
 
 from moejax_kernels import paged_attention, sparse_attention
-from moejax_models.cache import LayerCache, store
+from moejax_kernels.heads import Heads, finish_heads
+from moejax_models.cache import LayerCache, destined, written
 from moejax_models.config import AttentionConfig, ModelConfig
 from moejax_models.indexer import Indexer
-from moejax_models.layers import Linear, PartialLinear, RMSNorm
+from moejax_models.layers import Linear, PartialLinear, RMSNorm, project
 from moejax_models.parallel import AXES
-from moejax_models.rope import rotate, scale_queries
+from moejax_models.rope import rotation, scale_queries
 from moejax_models.step import Step
 from moejax_models.weights import Scope
 
@@ -25,7 +27,7 @@ class Attention(nnx.Module):
     def __init__(
         self, scope: Scope, config: AttentionConfig, model: ModelConfig, inputs: int | None = None
     ) -> None:
-        self.config = config
+        self.config, self.norm_eps, self.norm_offset = config, model.norm_eps, model.norm_offset
         hidden, inputs, width = model.hidden_size, inputs or model.hidden_size, config.head_dim
         self.q = Linear(scope / "q", inputs, config.heads * width, config.bias)
         self.k = Linear(scope / "k", inputs, config.kv_heads * width, config.bias)
@@ -46,20 +48,17 @@ class Attention(nnx.Module):
         q, k = (a.weight.get_value().shape[0] // self.config.head_dim for a in (self.q, self.k))
         return dataclasses.replace(self.config, heads=q, kv_heads=k)
 
+    @property
+    def projections(self) -> list[Linear]:
+        """Those of the layer's input."""
+        indexing = self.config.indexer and not self.config.dense
+        return [self.q, self.k, self.v, *((self.indexer.q, self.indexer.k) if indexing else ())]
+
     def __call__(self, x: jax.Array, cache: LayerCache, step: Step) -> Attended:
         """x [T, hidden] -> [T, hidden], the cache with these tokens in it, and any blocks."""
-        config, chosen = self.config, None
-        q, k, v = (
-            project(x, step).reshape(len(x), -1, config.head_dim)
-            for project in (self.q, self.k, self.v)
-        )
-        if config.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (rotate(a, step.positions, config) for a in (q, k))
-        q = scale_queries(q, step.positions, config)
-        kv = store(cache.kv, k, v, self.cache_scales.get_value(), step.batch)
-        index_keys, options = cache.index_keys, step.options
-        if index_keys is None:
+        config, options, chosen = self.config, step.options, None
+        q, index_q, (kv, index_keys) = self._prepare(x, cache, step)
+        if index_q is None:
             out = paged_attention(
                 q,
                 kv,
@@ -70,8 +69,7 @@ class Attention(nnx.Module):
                 backend=options.attention,
             )
         else:
-            blocks, index_keys = self.indexer(x, index_keys, step)
-            blocks, chosen = self._pin(blocks, step)
+            blocks, chosen = self._pin(self.indexer(index_q, index_keys, step), step)
             out = sparse_attention(
                 q,
                 kv,
@@ -82,6 +80,35 @@ class Attention(nnx.Module):
                 backend=options.sparse_attention,
             )
         return self.o(out.reshape(len(x), -1), step), LayerCache(kv, index_keys), chosen
+
+    def _prepare(
+        self, x: jax.Array, cache: LayerCache, step: Step
+    ) -> tuple[jax.Array, jax.Array | None, LayerCache]:
+        """The queries and any index queries [T, heads, D], and the cache with the new tokens."""
+        config, width, scales = self.config, self.config.head_dim, self.cache_scales.get_value()
+        q, k, v, *index = project(x, self.projections, step)
+        q_gain, k_gain = (
+            getattr(self, name).weight.get_value() if config.qk_norm else None
+            for name in ("q_norm", "k_norm")
+        )
+        queries = [Heads(q, width, q_gain, turned=True)]
+        stored = destined(Heads(k, width, k_gain, turned=True), Heads(v, width), cache.kv, scales)
+        if index:
+            index_q, index_k = self.indexer.heads(index, cache.index_keys)
+            queries, stored = [*queries, index_q], [*stored, index_k]
+        outs: list[Any] = finish_heads(
+            queries + stored,
+            rotation(step.positions, config),
+            step.batch,
+            eps=self.norm_eps,
+            offset=self.norm_offset,
+            backend=step.options.norm,
+        )
+        if not index:
+            outs = [outs[0], None, *outs[1:], None]
+        query, index_query, keys, values, index_keys = outs
+        after = LayerCache(written(keys, values, cache.kv, scales), index_keys)
+        return scale_queries(query, step.positions, config), index_query, after
 
     def _pin(self, blocks: jax.Array, step: Step) -> tuple[jax.Array, jax.Array]:
         """This device's blocks [T, its KV heads, k], or replayed ones; and those among all."""

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from moejax_kernels import KVCache, RaggedBatch
+from moejax_kernels import KVCache
+from moejax_kernels.heads import Heads
 from moejax_kernels.minifloats import FP8
 from moejax_kernels.paging import empty_pages, number_type
 from moejax_models.config import AttentionConfig
@@ -45,10 +46,14 @@ def with_gradient(cache: Cache) -> Cache:
     return jax.tree.map(lambda pages: pages.view(number_type(pages)), cache)
 
 
-def store(
-    kv: KVCache, keys: jax.Array, values: jax.Array, scales: jax.Array, batch: RaggedBatch
-) -> KVCache:
-    """Writes new keys and values [T, KV heads, D]; to an FP8 cache, with the layer's scales [2]."""
-    if kv.scales is not None:
-        kv = dataclasses.replace(kv, scales=scales)
-    return kv.write(keys, values, batch)
+def destined(keys: Heads, values: Heads, kv: KVCache, scales: jax.Array) -> list[Heads]:
+    """New keys and values with their pages; and for an FP8 cache, with the layer's scales [2]."""
+    return [
+        dataclasses.replace(part, pages=pages, scale=None if kv.scales is None else scales[n])
+        for n, (part, pages) in enumerate(((keys, kv.keys), (values, kv.values)))
+    ]
+
+
+def written(keys: jax.Array, values: jax.Array, kv: KVCache, scales: jax.Array) -> KVCache:
+    """`kv` after those are written."""
+    return KVCache(keys, values, None if kv.scales is None else scales)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moejax_kernels import attention, latent, routing, selection, sparse
+from moejax_kernels import attention, latent, norm, routing, selection, sparse
 from moejax_kernels.backends import Choice
-from moejax_kernels.gemm.choosing import choose
+from moejax_kernels.gemm.choosing import choose, launches
 from moejax_kernels.quantized import Weight, format_of
 from moejax_models.attention import Attention
 from moejax_models.cache import PAGE_SIZE, empty_layer
@@ -16,14 +16,18 @@ from moejax_models.config import AttentionConfig
 from moejax_models.decoder import Stack
 from moejax_models.feed_forward import Moe
 from moejax_models.latent import LatentAttention
-from moejax_models.layers import Linear
+from moejax_models.layers import Linear, alike
 
 
 def products(model: Stack) -> Iterator[tuple[Sequence[Weight], int]]:
-    """Each linear weight, and each layer's gate, up and down, with the number a token chooses."""
-    for path, module in nnx.iter_modules(model):
-        if isinstance(module, Linear) and path[-1] != "kv_up":  # That one is absorbed.
-            yield [module.weight.get_value()], 1
+    """Linear weights that share an input, or a layer's gate, up and down; and a token's choices."""
+    joined = set[int]()
+    for path, module in reversed(list(nnx.iter_modules(model))):  # Parents first.
+        for run in alike(getattr(module, "projections", ()), model.options):
+            joined.update(map(id, run))
+            yield [linear.weight.get_value() for linear in run], 1
+        if isinstance(module, Linear) and id(module) not in joined and path[-1] != "kv_up":
+            yield [module.weight.get_value()], 1  # But for that one, which is absorbed.
         elif isinstance(module, Moe):
             yield module.experts.matrices, module.config.routing.top_k
 
@@ -35,10 +39,13 @@ def choices(model: Stack, tokens: int, context: int) -> Iterator[tuple[str, Choi
     """
     options, dtype = model.options, jnp.dtype(model.dtype)
     for weights, top_k in products(model):
-        operation = "linear" if len(weights) == 1 else "experts"
+        operation = "linear" if len(weights[0].shape) == 2 else "experts"
         rounding, backend = options.rounding(weights), getattr(options, operation)
-        choice, _ = choose(weights, tokens, top_k, dtype, rounding, backend, options.tuning)
-        yield f"{operation} {_label(weights[0])}", choice
+        for group in launches(weights, tokens):
+            choice, _ = choose(group, tokens, top_k, dtype, rounding, backend, options.tuning)
+            for weight in group if operation == "linear" else group[:1]:
+                yield f"{operation} {_label(weight)}", choice
+    yield "norm", norm.choose(options.norm)
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Attention | LatentAttention):
             yield from _attention(model, module.held, tokens, context)

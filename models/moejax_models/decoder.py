@@ -14,7 +14,7 @@ from moejax_models.cache import PAGE_SIZE, Cache, LayerCache, empty_layer, with_
 from moejax_models.config import AttentionConfig, LayerConfig, ModelConfig, MoeConfig
 from moejax_models.feed_forward import Mlp, Moe
 from moejax_models.latent import LatentAttention
-from moejax_models.layers import RMSNorm
+from moejax_models.layers import RMSNorm, Stream
 from moejax_models.parallel import total
 from moejax_models.probes import LayerEdits, Probes
 from moejax_models.step import KernelOptions, Step
@@ -58,22 +58,26 @@ class Layer(nnx.Module):
 
     @jax.jit  # So that equal layers are traced and lowered once.
     def __call__(
-        self, x: jax.Array, cache: LayerCache, step: Step
-    ) -> tuple[jax.Array, LayerCache, Chosen]:
-        """x [T, hidden] -> [T, hidden], the cache, and its choices."""
-        branch, cache, *more = self.attention(self.attention_norm(x), cache, step)
+        self, stream: Stream, cache: LayerCache, step: Step
+    ) -> tuple[Stream, LayerCache, Chosen]:
+        """Returns the stream after it, the cache, and its choices."""
+        x, normed, _ = self.attention_norm.after(stream, step.options)
+        branch, cache, *more = self.attention(normed, cache, step)
         blocks: Any = more[0] if more else None  # Only sparse attention need give blocks.
-        x = self._add(x, branch, step)
+        stream = self._add(x, (branch,), step)
         if isinstance(self.config.feed_forward, MoeConfig):
-            branch, experts, weights = self.moe(self.mlp_norm(x), step)
+            x, normed, scores = self.mlp_norm.after(stream, step.options, self.moe.router)
+            terms, experts, weights = self.moe(normed, scores, step)
         else:
-            branch, experts, weights = self.mlp(self.mlp_norm(x), step), None, None
-        return self._add(x, branch, step), cache, Chosen(experts, weights, blocks)
+            x, normed, _ = self.mlp_norm.after(stream, step.options)
+            terms, experts, weights = (self.mlp(normed, step),), None, None
+        return self._add(x, terms, step), cache, Chosen(experts, weights, blocks)
 
-    def _add(self, x: jax.Array, branch: jax.Array, step: Step) -> jax.Array:
-        """Each device computes a term of a branch, and this is the one place where they meet."""
-        branch = total(branch, step.options.parallel)
-        return (x + branch.astype(jnp.float32) * self.residual_scale).astype(x.dtype)
+    def _add(self, x: jax.Array, terms: tuple[jax.Array, ...], step: Step) -> Stream:
+        """Each device computes terms of a branch, and this is the one place where they meet."""
+        if step.options.parallel.devices > 1:
+            terms = (total(sum(terms[1:], terms[0]), step.options.parallel),)
+        return Stream(x, terms, self.residual_scale)
 
 
 class Stack(nnx.Module):
@@ -159,21 +163,24 @@ class Decoder(Stack):
         options: KernelOptions,
     ) -> Output:  # fmt: skip
         sequence, positions = locate(batch, len(x))
-        caches, stream, chosen = [], list[jax.Array](), []
+        stream, caches, seen, chosen = Stream(x), [], list[jax.Array](), []
 
-        def visit(x: jax.Array) -> jax.Array:
-            place = len(stream)
-            stream.append(probes.steer(x, place, sequence) if probes else x)
-            return probes.patch(stream[-1], place, sequence, positions) if probes else x
+        def visit(stream: Stream) -> Stream:
+            place = len(seen)
+            if probes is None or not probes.change_the_stream:
+                seen.append(stream.value())
+                return stream
+            seen.append(probes.steer(stream.value(), place, sequence))
+            return Stream(probes.patch(seen[-1], place, sequence, positions))
 
         for n, (layer, layer_cache) in enumerate(zip(self.layers, cache, strict=True)):
             edits = probes.edits(self.config, n, sequence, positions) if probes else LayerEdits()
-            x, layer_cache, own = layer(
-                visit(x), layer_cache, Step(batch, positions, options, edits)
-            )
+            step = Step(batch, positions, options, edits)
+            stream, layer_cache, own = layer(visit(stream), layer_cache, step)
             caches.append(layer_cache)
             chosen.append(own)
-        return Output(self.norm(visit(x)), tuple(caches), tuple(stream), tuple(chosen))
+        _, hidden, _ = self.norm.after(visit(stream), options)
+        return Output(hidden, tuple(caches), tuple(seen), tuple(chosen))
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Final hidden states [T, hidden] -> float32 [T, vocabulary]."""

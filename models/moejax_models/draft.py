@@ -17,7 +17,7 @@ from moejax_models.cache import Cache, LayerCache
 from moejax_models.config import MlpConfig, ModelConfig
 from moejax_models.decoder import Decoder, Layer, Output, Stack
 from moejax_models.feed_forward import Mlp
-from moejax_models.layers import Linear, RMSNorm
+from moejax_models.layers import Linear, RMSNorm, Stream
 from moejax_models.parallel import total
 from moejax_models.step import KernelOptions, Step
 from moejax_models.vocabulary import Vocabulary
@@ -119,11 +119,11 @@ class Draft(Stack):
         if self.draft_config.taps:
             x, only = self.layers[0](embedded, features, cache[0], step)
             return x, (only,)
-        x = self.mix(jnp.concatenate([embedded, features], 1), step)
+        stream = Stream(self.mix(jnp.concatenate([embedded, features], 1), step))
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x, layer_cache, _ = layer(x, layer_cache, step)
+            stream, layer_cache, _ = layer(stream, layer_cache, step)
             caches.append(layer_cache)
-        return x, tuple(caches)
+        return stream.value(), tuple(caches)
 
     def as_features(self, output: jax.Array) -> jax.Array:
         """Its own output [T, hidden], as the features of its next step."""

@@ -12,7 +12,7 @@ from moejax_kernels.errors import ArgumentError
 from moejax_kernels.quantized import Weight
 from moejax_kernels.swiglu import activate
 from moejax_models.config import MlpConfig, MoeConfig
-from moejax_models.layers import Linear, PartialLinear, Table
+from moejax_models.layers import Linear, PartialLinear, Table, project
 from moejax_models.parallel import EXPERT
 from moejax_models.step import Step
 from moejax_models.weights import Role, Scope
@@ -25,9 +25,14 @@ class Mlp(nnx.Module):
         self.up = Linear(scope / "up", hidden, config.width)
         self.down = PartialLinear(scope / "down", config.width, hidden)
 
+    @property
+    def projections(self) -> list[Linear]:
+        """Those of its input."""
+        return [self.gate, self.up]
+
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         """[T, hidden] -> [T, hidden]."""
-        gate, up = (project(x, step).astype(jnp.float32) for project in (self.gate, self.up))
+        gate, up = (out.take().astype(jnp.float32) for out in project(x, self.projections, step))
         return self.down(activate(gate, up, self.swiglu).astype(x.dtype), step)
 
 
@@ -79,21 +84,24 @@ class Moe(nnx.Module):
             shared = MlpConfig(width=config.shared_width, swiglu=config.swiglu)
             self.shared = Mlp(scope / "shared", shared, hidden)
 
-    def __call__(self, x: jax.Array, step: Step) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """x [T, hidden] -> [T, hidden], and the experts chosen and their weights [T, k]."""
-        ids, weights = self._route(self.router(x), step)
-        if len(x) > 1:  # Padding must not cost an expert's weights. A lone row is never padding.
-            ids = jnp.where(step.positions[:, None] >= 0, ids, -1)
-        out = self.experts(x, ids, weights, step)
-        return (out + self.shared(x, step) if self.config.shared_width else out), ids, weights
+    def __call__(
+        self, x: jax.Array, scores: Any, step: Step
+    ) -> tuple[tuple[jax.Array, ...], jax.Array, jax.Array]:
+        """x [T, hidden] and its router's scores -> terms [T, hidden], ids and weights [T, k]."""
+        ids, weights = self._route(scores, step)
+        shared = (self.shared(x, step),) if self.config.shared_width else ()
+        return (self.experts(x, ids, weights, step), *shared), ids, weights
 
     def _route(self, scores: Any, step: Step) -> tuple[jax.Array, jax.Array]:
         """`scores` are logits [T, E]; or from a user's router, perhaps the choices themselves."""
         banned, keep, pinned = edits = step.edits[:3]
+        real = step.positions >= 0  # Padding must not cost an expert's weights.
         if isinstance(scores, tuple):
             if any(edit is not None for edit in edits):
                 raise ArgumentError("to intervene on experts, every router must return logits")
-            return scores
+            return jnp.where(real[:, None], scores[0], -1), scores[1]
+        if len(real) > 1:  # A lone row is never padding.
+            keep = jnp.where(real, self.config.routing.top_k if keep is None else keep, 0)
         if scores.shape[1:] != (self.config.experts,):
             raise ArgumentError(
                 f"a router must return logits [T, {self.config.experts}], or a tuple of experts "

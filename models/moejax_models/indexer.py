@@ -1,12 +1,16 @@
 """The indexer of a block-sparse layer, which chooses the blocks that each query attends to."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 from flax import nnx
 
-from moejax_kernels import select_blocks, write_pages
+from moejax_kernels import select_blocks
+from moejax_kernels.dense import Columns
+from moejax_kernels.heads import Heads
 from moejax_models.config import AttentionConfig, ModelConfig
 from moejax_models.layers import Linear, RMSNorm
-from moejax_models.rope import rotate
 from moejax_models.step import Step
 from moejax_models.weights import Scope
 
@@ -17,22 +21,21 @@ class Indexer(nnx.Module):
     def __init__(self, scope: Scope, config: AttentionConfig, model: ModelConfig) -> None:
         assert config.indexer is not None
         width = config.indexer.head_dim
-        self.attention, self.config = config, config.indexer
+        self.config = config.indexer
         self.q = Linear(scope / "q", model.hidden_size, config.kv_heads * width)
         self.k = Linear(scope / "k", model.hidden_size, width)
         self.q_norm = RMSNorm(scope / "q_norm", width, model)
         self.k_norm = RMSNorm(scope / "k_norm", width, model)
 
-    def __call__(self, x: jax.Array, keys: jax.Array, step: Step) -> tuple[jax.Array, jax.Array]:
-        """x [T, hidden] and the pages of index keys -> blocks [T, KV heads, k], and the pages."""
-        q, k = (
-            rotate(
-                norm(project(x, step).reshape(len(x), -1, self.config.head_dim)),
-                step.positions,
-                self.attention,
-            )
-            for project, norm in ((self.q, self.q_norm), (self.k, self.k_norm))
+    def heads(self, projected: Sequence[Columns], pages: jax.Array | None) -> tuple[Heads, Heads]:
+        """What is done to the results of `q` and `k`."""
+        (q, k), width = projected, self.config.head_dim
+        return (
+            Heads(q, width, self.q_norm.weight.get_value(), turned=True),
+            Heads(k, width, self.k_norm.weight.get_value(), turned=True, pages=pages),
         )
-        keys, rule = write_pages(keys, k, step.batch), self.config.selection
-        prefer, backend = step.edits.prefer, step.options.selection
-        return select_blocks(q, keys, step.batch, rule, prefer=prefer, backend=backend), keys
+
+    def __call__(self, q: jax.Array, keys: Any, step: Step) -> jax.Array:
+        """Index queries [T, KV heads, D] and the pages of index keys -> blocks [T, KV heads, k]."""
+        rule, prefer, backend = self.config.selection, step.edits.prefer, step.options.selection
+        return select_blocks(q, keys, step.batch, rule, prefer=prefer, backend=backend)

@@ -9,11 +9,14 @@ from jax import lax
 
 from moejax_kernels import latent_attention
 from moejax_kernels.attention.xla import contract
+from moejax_kernels.dense import Columns
 from moejax_kernels.gemm.xla import widen
-from moejax_models.cache import LayerCache, store
+from moejax_kernels.heads import Heads, finish_heads
+from moejax_kernels.heads.xla import rotate
+from moejax_models.cache import LayerCache, destined, written
 from moejax_models.config import AttentionConfig, ModelConfig
-from moejax_models.layers import Linear, PartialLinear, RMSNorm
-from moejax_models.rope import rotate, scale_queries
+from moejax_models.layers import Linear, PartialLinear, RMSNorm, project
+from moejax_models.rope import rotation, scale_queries
 from moejax_models.step import Step
 from moejax_models.weights import Scope
 
@@ -50,18 +53,32 @@ class LatentAttention(nnx.Module):
         heads = self.o.weight.get_value().shape[1] // self.latent.value_dim
         return dataclasses.replace(self.config, heads=heads)
 
+    @property
+    def projections(self) -> list[Linear]:
+        """Those of the layer's input."""
+        return [self.q_down if self.latent.query_rank else self.q, self.kv_down]
+
     def __call__(self, x: jax.Array, cache: LayerCache, step: Step) -> tuple[jax.Array, LayerCache]:
         """x [T, hidden] -> [T, hidden], and the cache with these tokens in it."""
-        config, rank = self.held, self.latent.rank
+        config, rank, scales = self.held, self.latent.rank, self.cache_scales.get_value()
+        (query, both), angles = project(x, self.projections, step), rotation(step.positions, config)
+        latent = Heads(Columns(both.array, both.start, rank), rank, self.kv_norm.weight.get_value())
+        key = Columns(both.array, both.start + rank, both.size - rank)
+        parts = destined(Heads(key, key.size, turned=True), latent, cache.kv, scales)
         if self.latent.query_rank:
-            q = self.q_up(self.q_norm(self.q_down(x, step)), step)
-        else:
-            q = self.q(x, step)
+            parts.insert(0, Heads(query, query.size, self.q_norm.weight.get_value()))
+        *normed, keys, latents = finish_heads(
+            parts,
+            angles,
+            step.batch,
+            eps=self.kv_norm.eps,
+            offset=self.kv_norm.offset,
+            backend=step.options.norm,
+        )
+        kv = written(keys, latents, cache.kv, scales)
+        q = self.q_up(normed[0][:, 0], step) if normed else query.take()
         q = scale_queries(q.reshape(len(x), config.heads, -1), step.positions, config)
         q_plain, q_rope = jnp.split(q, [self.plain_dim], -1)
-        latent, key = jnp.split(self.kv_down(x, step)[:, None], [rank], -1)
-        q_rope, key = (rotate(a, step.positions, config) for a in (q_rope, key))
-        kv = store(cache.kv, key, self.kv_norm(latent), self.cache_scales.get_value(), step.batch)
 
         # Tied to the queries, a quantized matrix is widened for this step, and not for the loop.
         q_plain, weight = lax.optimization_barrier((q_plain, self.kv_up.weight.get_value()))
@@ -71,7 +88,7 @@ class LatentAttention(nnx.Module):
         q_latent = contract("thd,hdc->thc", q_plain, up[:, : self.plain_dim], dtype)
         out = latent_attention(
             q_latent.astype(x.dtype),
-            q_rope,
+            rotate(q_rope, angles),
             kv,
             step.batch,
             scale=config.scale,

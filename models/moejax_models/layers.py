@@ -1,6 +1,9 @@
 """The small modules that attention and the feed-forwards are made of."""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +11,27 @@ from flax import nnx
 from jax import lax
 
 from moejax_kernels import QuantizedArray, dequantize, linear
-from moejax_kernels.gemm.xla import matmul
-from moejax_kernels.quantized import Weight
+from moejax_kernels.dense import Columns, linears
+from moejax_kernels.norm import add_norm
+from moejax_kernels.norm.xla import add_terms, logits_of, rms_norm
 from moejax_kernels.rounding import quantize_activations
 from moejax_models.config import ModelConfig
 from moejax_models.parallel import AXES
 from moejax_models.step import KernelOptions, Step
 from moejax_models.weights import Role, Scope
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """The residual stream `x + scale * sum(terms)`, each [T, hidden]. The next norm adds them."""
+
+    x: jax.Array
+    terms: tuple[jax.Array, ...] = ()
+    scale: float = dataclasses.field(default=1.0, metadata={"static": True})
+
+    def value(self) -> jax.Array:
+        return add_terms(self.x, self.terms, self.scale)
 
 
 class RMSNorm(nnx.Module):
@@ -26,9 +43,24 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., size] -> [..., size], computed in float32."""
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return (wide * (self.weight.get_value().astype(jnp.float32) + self.offset)).astype(x.dtype)
+        return rms_norm(x, self.weight.get_value(), self.eps, self.offset)
+
+    def after(
+        self, stream: Stream, options: KernelOptions, router: Any = None
+    ) -> tuple[jax.Array, jax.Array, Any]:
+        """The stream's value and its norm [T, size], and what any `router` makes of the norm."""
+        own = type(router) is Table
+        x, normed, logits = add_norm(
+            stream.x,
+            stream.terms,
+            self.weight.get_value(),
+            scale=stream.scale,
+            eps=self.eps,
+            offset=self.offset,
+            router=_arrays(router) if own else None,
+            backend=options.norm,
+        )
+        return x, normed, logits if own or router is None else router(normed)
 
 
 class Linear(nnx.Module):
@@ -40,22 +72,41 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         """[T, inputs] -> [T, outputs]."""
-        out = self._multiply(x, self.weight.get_value(), step.options)
-        return out if self.bias is None else out + self.bias.get_value()
+        return project(x, [self], step)[0].array
 
-    def _multiply(self, x: jax.Array, weight: Weight, options: KernelOptions) -> jax.Array:
-        activations = options.rounding([weight])
-        return linear(
-            x, weight, activations=activations, backend=options.linear, tuning=options.tuning
+
+def project(x: jax.Array, modules: Sequence[Linear], step: Step) -> list[Columns]:
+    """What each of several makes of x [T, inputs], in as few launches as they allow."""
+    outs, options = list[Columns](), step.options
+    for run in alike(modules, options):
+        weights, biases = zip(*map(_arrays, run), strict=True)
+        outs += linears(
+            x,
+            weights,
+            biases,
+            activations=options.rounding(weights),
+            backend=options.linear,
+            tuning=options.tuning,
         )
+    return outs
+
+
+def alike(modules: Sequence[Linear], options: KernelOptions) -> list[list[Linear]]:
+    """Cuts them into runs that are all quantized or not, and all biased or not."""
+
+    def kind(module: Linear) -> tuple[str, bool]:
+        return options.rounding([module.weight.get_value()]), module.bias is None
+
+    return [list(run) for _, run in itertools.groupby(modules, kind)]
 
 
 class PartialLinear(Linear):
     """One whose inputs are split over the devices, so that its result is a term of a sum."""
 
-    def _multiply(self, x: jax.Array, weight: Weight, options: KernelOptions) -> jax.Array:
+    def __call__(self, x: jax.Array, step: Step) -> jax.Array:
+        (weight, bias), options = _arrays(self), step.options
         if options.parallel.devices == 1 or options.rounding_group(weight) != 0:
-            return super()._multiply(x, weight, options)
+            return super().__call__(x, step)
         # A whole row has one FP8 scale, so it is rounded beside its maximum over all devices.
         assert isinstance(weight, QuantizedArray)
         most = lax.pmax(jnp.abs(x).max(1, keepdims=True), AXES)
@@ -64,8 +115,14 @@ class PartialLinear(Linear):
             dataclasses.replace(rows, values=jnp.ones_like(most, rows.values.dtype))
         )
         unscaled = dataclasses.replace(weight, input_scale=jnp.ones((1, 1), jnp.float32))
-        out = super()._multiply(rows.values[:, :-1].astype(x.dtype), unscaled, options)
-        return (out * scales).astype(x.dtype)
+        out = linear(
+            rows.values[:, :-1].astype(x.dtype),
+            unscaled,
+            activations=options.activations,
+            backend=options.linear,
+            tuning=options.tuning,
+        )
+        return (out * scales + (0 if bias is None else bias)).astype(x.dtype)
 
 
 class Table(nnx.Module):
@@ -79,5 +136,8 @@ class Table(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """The logits of x [T, size] against every entry -> float32 [T, entries]."""
-        logits = matmul(x, self.weight.get_value())
-        return logits if self.bias is None else logits + self.bias.get_value()
+        return logits_of(x, *_arrays(self))
+
+
+def _arrays(module: Linear | Table) -> tuple[Any, jax.Array | None]:
+    return module.weight.get_value(), None if module.bias is None else module.bias.get_value()

@@ -135,6 +135,10 @@ class Probes(NamedTuple):
             pick(self.replay.blocks, sparse, row),
         )
 
+    @property
+    def change_the_stream(self) -> bool:
+        return self.rules.vectors is not None or self.replay.hidden is not None
+
     def steer(self, x: jax.Array, place: int, sequence: jax.Array) -> jax.Array:
         """The residual stream [T, hidden], with the vectors of this place."""
         if self.rules.vectors is None:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from moejax_kernels.heads import Rotation
 from moejax_models.config import AttentionConfig
 
 
@@ -29,17 +30,11 @@ def frequencies(config: AttentionConfig) -> np.ndarray:
     return (plain * (1 - slowed + slowed / yarn.factor)).astype(np.float32)
 
 
-def rotate(x: jax.Array, positions: jax.Array, config: AttentionConfig) -> jax.Array:
-    """Turns the first channels of x [T, heads, D] by `positions` [T].
-
-    Interleaved pairs come out half-split, which changes no product of a query and a key.
-    """
-    angles = positions[:, None, None].astype(jnp.float32) * frequencies(config)
-    half, size = angles.shape[2], config.yarn.magnitude if config.yarn else 1.0
-    cos, sin = jnp.cos(angles) * size, jnp.sin(angles) * size
-    turned, rest = jnp.split(x.astype(jnp.float32), [2 * half], axis=-1)
-    a, b = (turned[..., ::2], turned[..., 1::2]) if config.interleaved else jnp.split(turned, 2, -1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)
+def rotation(positions: jax.Array, config: AttentionConfig) -> Rotation:
+    """For `positions` [T]. XLA computes it once for all the layers that ask."""
+    angles = positions[:, None].astype(jnp.float32) * frequencies(config)
+    size = config.yarn.magnitude if config.yarn else 1.0
+    return Rotation(jnp.cos(angles) * size, jnp.sin(angles) * size, config.interleaved)
 
 
 def scale_queries(q: jax.Array, positions: jax.Array, config: AttentionConfig) -> jax.Array:

@@ -2,9 +2,11 @@
 
 import math
 
+import jax
 from flax import nnx
 
 from moejax_kernels.quantized import Weight, format_of
+from moejax_models.cache import PAGE_SIZE
 from moejax_models.decoder import Decoder, Stack
 from moejax_models.feed_forward import Moe
 from moejax_models.layers import Linear
@@ -39,6 +41,21 @@ def weight_bytes_read(model: Decoder, tokens: int) -> int:
     idle = sum(size_in_bytes(moe.experts) * _idle_share(moe, tokens) for moe in _moes(model))
     embedding = 0 if model.config.tied_head else size_in_bytes(model.embedding)
     return size_in_bytes(model) - round(idle) - embedding
+
+
+def cache_bytes_read(model: Stack, context: int) -> int:
+    """The bytes of cache that a token needs at the end of `context` tokens."""
+    total = 0
+    for layer, cache in zip(
+        model.config.layers, jax.eval_shape(lambda: model.empty_cache(1)), strict=True
+    ):
+        seen = min(layer.attention.window or context, context)
+        if layer.attention.indexer and cache.index_keys is not None:
+            rule = layer.attention.indexer.selection
+            seen = min(seen, rule.top_k * rule.block_size)
+        total += seen * size_in_bytes([cache.kv.keys, cache.kv.values])
+        total += context * size_in_bytes(cache.index_keys)
+    return total // PAGE_SIZE
 
 
 def _moes(model: nnx.Module) -> list[Moe]:

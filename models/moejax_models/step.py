@@ -13,7 +13,7 @@ from moejax_kernels.rounding import activation_group
 from moejax_models.parallel import Parallel
 from moejax_models.probes import LayerEdits
 
-OPERATIONS = ("linear", "routing", "experts", "attention", "selection", "sparse_attention")
+OPERATIONS = ("linear", "routing", "experts", "attention", "selection", "sparse_attention", "norm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,7 @@ class KernelOptions:
     attention: str = "auto"
     selection: str = "auto"
     sparse_attention: str = "auto"
+    norm: str = "auto"
     tuning: TuningTable | None = None
     parallel: Parallel = Parallel()
 

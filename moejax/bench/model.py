@@ -1,17 +1,21 @@
-"""Times a whole model through `generate`, with the host's work included."""
+"""Times a whole model through the engine, with the host's work included."""
 
 import dataclasses
 import functools
+import itertools
 import statistics
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from moejax import loading, memory
 from moejax.bench import Row, shares
-from moejax.bench.timing import copy_bandwidth, seconds
+from moejax.bench.timing import copy_bandwidth
+from moejax.completion import Completion
 from moejax.engine.engine import Engine
-from moejax.language_model import LanguageModel, plan_of
+from moejax.engine.request import Request, Settings
+from moejax.language_model import LanguageModel, engine_of, plan_of, probes_for
 from moejax.plan import Plan
 from moejax.tuner.files import read_table
 from moejax_kernels.errors import check_choice, check_integer
@@ -21,6 +25,7 @@ from moejax_models.cache import PAGE_SIZE
 from moejax_models.decoder import Decoder
 from moejax_models.parallel import Parallel
 from moejax_models.precision import Precision
+from moejax_models.probes import Record
 from moejax_models.step import KernelOptions
 
 
@@ -28,6 +33,7 @@ def run(
     preset: str,
     *,
     layers: int | None,
+    first_layer: int,
     format: str,
     backend: str | Mapping[str, str],
     tuning: str | None,
@@ -37,10 +43,12 @@ def run(
     context: int,
     prompt_tokens: int,
     new_tokens: int,
+    record: bool,
 ) -> Iterator[Row]:
     """A prefill row for one prompt of `prompt_tokens`, and a decode row for each batch size.
 
-    With `one_share`, the layout's first device runs alone, and nothing crosses a link.
+    With `one_share`, the layout's first device runs alone, and nothing crosses a link. With
+    `record`, the routes are recorded, and a row says how widely they spread.
     """
     check_choice("format", format, ("bfloat16", *TARGETS))
     counts = {"context": context, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
@@ -50,13 +58,14 @@ def run(
     wanted = max(prompt_tokens, context + new_tokens) + 1, max(batches)
     if one_share:
         options = KernelOptions.parse("auto", "auto", backend, read_table(tuning), parallel)
-        make = functools.partial(Decoder, presets.preset(preset, layers))
+        make = functools.partial(Decoder, presets.preset(preset, layers, first_layer))
         plan = Plan.make(shares.first_share(make, precision, options), None, (*wanted, None))
         lm = LanguageModel(preset, plan, Engine(shares.draw(plan.target), plan.limits))
     else:
         lm = loading.random(
             preset,
             layers=layers,
+            first_layer=first_layer,
             quantize=precision.quantize,
             backend=backend,
             tuning=tuning,
@@ -76,15 +85,18 @@ def run(
 
     layout = {**dataclasses.asdict(parallel), "one_share": one_share}
 
-    def timed(batch: int, length: int, new: int) -> float:
+    def timed(batch: int, length: int, new: int) -> tuple[float, float, list[Completion]]:
+        """The seconds to the last first token, those from there to the end, and the results."""
         prompts = rng.integers(vocabulary, size=(batch, length)).tolist()
-        call = functools.partial(lm.generate, prompts, max_new_tokens=new)
-        call()
-        return statistics.median(seconds(call) for _ in range(3))
+        _generate(lm, prompts, new, record)
+        firsts, rests, outs = zip(
+            *(_generate(lm, prompts, new, record) for _ in range(3)), strict=True
+        )
+        return statistics.median(firsts), statistics.median(rests), outs[0]
 
-    def row(phase: str, batch: int, length: int, tokens: int, cached: int, time: float) -> Row:
-        """For a step of `tokens` tokens that reads or writes `cached` tokens of cache."""
-        needs = sizes.weight_bytes_read(share, tokens) + cached * limits.page_bytes / PAGE_SIZE
+    def row(phase: str, batch: int, length: int, tokens: int, cache: float, took: float) -> Row:
+        """For a step of `tokens` tokens that reads or writes `cache` bytes."""
+        needs = sizes.weight_bytes_read(share, tokens) + cache
         return {
             "op": "model",
             "preset": preset,
@@ -95,13 +107,47 @@ def run(
             "context": length,
             "format": format,
             "device": memory.device_name(),
-            "us": round(time * 1e6, 1),
-            "tokens_per_s": round(tokens / time, 1),
-            "bandwidth_share": round(needs / time / copy_bandwidth(), 3),
+            "us": round(took * 1e6, 1),
+            "tokens_per_s": round(tokens / took, 1),
+            "bytes": round(needs),
+            "bandwidth_share": round(needs / took / copy_bandwidth(), 3),
         }
 
-    time = timed(1, prompt_tokens, 1)  # To the first new token.
-    yield row("prefill", 1, prompt_tokens, prompt_tokens, prompt_tokens, time)
+    took, _, outs = timed(1, prompt_tokens, 1)
+    written = prompt_tokens * limits.page_bytes / PAGE_SIZE
+    spread = _spread(outs, [slice(prompt_tokens)]) if record else {}
+    yield row("prefill", 1, prompt_tokens, prompt_tokens, written, took) | spread
     for batch in batches:
-        step = (timed(batch, context, 1 + new_tokens) - timed(batch, context, 1)) / new_tokens
-        yield row("decode", batch, context, batch, batch * (context + new_tokens // 2), step)
+        _, took, outs = timed(batch, context, 1 + new_tokens)
+        read = batch * sizes.cache_bytes_read(share, context + new_tokens // 2)
+        steps = [slice(n, n + 1) for n in range(context, context + new_tokens)]
+        spread = _spread(outs, steps) if record else {}
+        yield row("decode", batch, context, batch, read, took / new_tokens) | spread
+
+
+def _generate(
+    lm: LanguageModel, prompts: list[list[int]], new: int, record: bool
+) -> tuple[float, float, list[Completion]]:
+    """It samples, since greedy sequences of a random model fall into the same few tokens."""
+    start, settings = time.perf_counter(), Settings(max_new_tokens=new, temperature=1.0)
+    probes = probes_for(lm, Record(experts=True) if record else None, None, len(prompts))
+    requests = [Request(ids, settings, n, probe=probes[n]) for n, ids in enumerate(prompts)]
+    marks: list[float] = []
+
+    def mark(*_: object) -> None:
+        if not marks and requests[-1].token_ids:
+            marks.append(time.perf_counter())
+
+    engine_of(lm).run(requests, len(requests), on_step=mark)
+    outs = [request.completion() for request in requests]
+    return marks[0] - start, time.perf_counter() - marks[0], outs
+
+
+def _spread(outs: Sequence[Completion], steps: Sequence[slice]) -> Row:
+    """The experts that a step read, over those that uniform routing would."""
+    traces = [out.trace for out in outs if out.trace]
+    count, shares = traces[0].expert_count or 1, []
+    for layer, step in itertools.product(traces[0].experts, steps):
+        ids = np.concatenate([trace.experts[layer][step] for trace in traces])
+        shares.append(len(np.unique(ids)) / count / (1 - (1 - ids.shape[1] / count) ** len(ids)))
+    return {"expert_spread": round(statistics.mean(shares), 3)}

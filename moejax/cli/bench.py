@@ -115,7 +115,8 @@ def mla(
 @app.command()
 def model(
     preset: Annotated[str, Option(help="The model, with random weights.")] = "qwen3-30b-a3b",
-    layers: Annotated[int | None, Option(help="Keep only the first layers.")] = None,
+    layers: Annotated[int | None, Option(help="Keep only this many layers.")] = None,
+    first_layer: Annotated[int, Option(help="The first layer to keep.")] = 0,
     format: Format = "fp8-block",
     backend: flags.Backend = "auto",
     batch: Annotated[list[int], Option(help="Sequences in decode; repeatable.")] = [1, 64],
@@ -128,12 +129,17 @@ def model(
     one_share: Annotated[
         bool, Option("--one-share", help="Run the layout's first device alone, with no links.")
     ] = False,
+    record: Annotated[
+        bool, Option("--record", help="Record the routes, and say how widely they spread.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     """Time a whole model's prefill and decode."""
     rows = model_bench.run(
         preset,
         layers=layers,
+        first_layer=first_layer,
+        record=record,
         format=format,
         backend=flags.parse_backend(backend),
         tuning=tuning,

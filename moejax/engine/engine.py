@@ -35,7 +35,7 @@ class Engine:
         self._loaded = [weakref.ref(array) for array in jax.tree.leaves(model)]
         on_cpu = jax.default_backend() == "cpu"
         # A CPU pays for padding and takes long over a step; an accelerator pays for each trip.
-        self.least_chunk, self.most_chunk = (16, 512) if on_cpu else (128, 8192)
+        self.least_chunk, self.most_chunk = (16, 512) if on_cpu else (512, 8192)
         self.short_trip, self.long_trip = (1, 16) if on_cpu else (8, programs.MOST_STEPS)
         self.step_tokens, self.lookahead = 1, 0  # The most tokens a step; and see `Scheduler`.
         self._cache: Any = None
@@ -126,7 +126,10 @@ class Engine:
         with self.in_use() as model, progress.bar("Computing logits", len(out), "tok") as bar:
             for first in range(0, len(out), HEAD_ROWS):
                 rows = hidden[first : first + HEAD_ROWS]
-                padding = (0, bucket(len(rows), self.least_chunk) - len(rows)), (0, 0)
+                padding = (
+                    (0, min(bucket(len(rows), self.least_chunk), HEAD_ROWS) - len(rows)),
+                    (0, 0),
+                )
                 logits = programs.head(model, np.pad(rows, padding))
                 out[first : first + HEAD_ROWS] = np.asarray(logits)[: len(rows)]
                 bar.update(len(rows))

@@ -36,7 +36,7 @@ def sample(logits: jax.Array, sampling: Sampling, draws: jax.Array) -> tuple[jax
         scaled = logits - logits.max(1, keepdims=True)
         scaled /= jnp.where(random, sampling.temperature, 1)[:, None]
         if truncate:
-            scaled = jnp.where(scaled >= _threshold(scaled, sampling), scaled, -jnp.inf)
+            scaled = jnp.where(_kept(scaled, sampling), scaled, -jnp.inf)
         drawn = jax.vmap(jax.random.categorical)(jax.vmap(_key)(sampling.stream, draws), scaled)
         return jnp.where(random, drawn.astype(jnp.int32), best)
 
@@ -58,12 +58,24 @@ def _key(stream: jax.Array, draw: jax.Array) -> jax.Array:
     return key
 
 
-def _threshold(logits: jax.Array, sampling: Sampling) -> jax.Array:
-    """The least logit [B, 1] that top-k, and then top-p over what is left, keep."""
-    ranked = -jnp.sort(-logits, axis=1, stable=False)
-    rank = jnp.arange(logits.shape[1])
-    kept = rank < sampling.top_k[:, None]
-    p = jax.nn.softmax(ranked, axis=1, where=kept)
-    top_p = sampling.top_p[:, None]
-    kept &= (jnp.cumsum(p, axis=1) - p < top_p) | (top_p >= 1) | (rank == 0)
-    return jnp.where(kept, ranked, jnp.inf).min(1, keepdims=True)
+def _kept(logits: jax.Array, sampling: Sampling) -> jax.Array:
+    """Which of `logits` [B, V], whose maximum is 0, top-k and then top-p over what is left keep."""
+    distance = lax.bitcast_convert_type(jnp.abs(logits), jnp.uint32)  # The bits have its order.
+    kept = _nearest(distance, jnp.ones_like(logits), sampling.top_k)
+    p = jax.nn.softmax(logits, axis=1, where=kept)
+    return kept & (_nearest(distance, p, sampling.top_p) | (sampling.top_p >= 1)[:, None])
+
+
+def _nearest(distance: jax.Array, mass: jax.Array, wanted: jax.Array) -> jax.Array:
+    """The fewest entries [B, V] of least `distance` whose `mass` is `wanted` [B], and their ties.
+
+    There is no sort: the last one's distance is found four bits at a time, from the top.
+    """
+
+    def refine(digit: jax.Array, edge: jax.Array) -> jax.Array:
+        unit = jnp.uint32(1) << (28 - 4 * digit).astype(jnp.uint32)
+        trials = edge[:, None] + unit * jnp.arange(1, 16, dtype=jnp.uint32)
+        nearer = jnp.where(distance[:, None] < trials[:, :, None], mass[:, None], 0).sum(2)
+        return edge + unit * (nearer < wanted[:, None]).sum(1, dtype=jnp.uint32)
+
+    return distance <= lax.fori_loop(0, 8, refine, jnp.zeros(len(distance), jnp.uint32))[:, None]

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from moejax_kernels import gemm
 from moejax_kernels.errors import ArgumentError, check_choice, check_integer
+from moejax_kernels.gemm.choosing import launches
 from moejax_kernels.gemm.plans import Case
 from moejax_kernels.gemm.tuning import bucket
 from moejax_kernels.quantized import Weight, fp8_inputs
@@ -25,13 +26,14 @@ def cases_of(
         check_integer("tokens", count, 1)
     cases, left = [], []
     for weights, top_k in products:
-        if only not in (None, "linear" if len(weights) == 1 else "experts"):
+        if only not in (None, "linear" if len(weights[0].shape) == 2 else "experts"):
             continue
-        fp8 = fp8_inputs(weights, options.rounding(weights))
-        if obstacle := gemm.obstacles(jnp.dtype(jnp.bfloat16), weights, fp8)["triton"]:
-            left.append(f"{'x'.join(map(str, weights[0].shape))} stays on xla: {obstacle}")
-        else:
-            cases += [bucket(Case.of(weights, fp8, count, top_k)) for count in tokens]
+        for count, group in ((n, group) for n in tokens for group in launches(weights, n)):
+            fp8 = fp8_inputs(group, options.rounding(weights))
+            if obstacle := gemm.obstacles(jnp.dtype(jnp.bfloat16), group, fp8)["triton"]:
+                left.append(f"{'x'.join(map(str, group[0].shape))} stays on xla: {obstacle}")
+            else:
+                cases.append(bucket(Case.of(group, fp8, count, top_k)))
     if not cases:
         raise ArgumentError("; ".join(["there is nothing to tune", *left[:1]]))
     return list(dict.fromkeys(cases)), list(dict.fromkeys(left))

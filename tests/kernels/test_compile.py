@@ -121,16 +121,20 @@ def test_latent_attention(capability, tokens, heads, cache_dtype):
     assert "attend_latents" in build(capability, attend, *queries, cache, batch)
 
 
-@pytest.mark.parametrize("tokens", [1, 8192])
-@pytest.mark.parametrize(("name", "first_layer"), [("gpt-oss-20b", 0), ("deepseek-v3", 3)])
-def test_a_whole_layer(name, first_layer, tokens):
+@pytest.mark.parametrize(
+    ("name", "first_layer", "tokens", "capability"),
+    [(*layer, n, 90) for layer in (("gpt-oss-20b", 0), ("deepseek-v3", 3)) for n in (1, 8192)]
+    + [("qwen3-30b-a3b", 0, 16, capability) for capability in (89, 100)],
+)
+def test_a_whole_layer(name, first_layer, tokens, capability):
     """Windows, sinks, biases and sizes that are no multiple of 128; latents and routing groups."""
     precision = Precision(quantize="fp8-block")
-    model = Decoder(presets.preset(name, 1, first_layer), precision.abstract, KernelOptions())
+    options = KernelOptions(kv_cache="fp8" if tokens == 16 else "auto")
+    model = Decoder(presets.preset(name, 1, first_layer), precision.abstract, options)
     batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in [(2,), (1,), (1, 64)]))
     args = shaped(tokens, dtype=jnp.int32), batch, jax.eval_shape(lambda: model.empty_cache(64))
-    built = build(90, lambda model, *args: model(*args), model, *args)
-    assert "top_experts" in built
+    built = build(capability, lambda model, *args: model(*args), model, *args)
+    assert built >= {"add_and_norm", "turn_and_store", "top_experts"}
     assert built & {"attend_pages", "attend_latents"}
     assert ("vector_gemm" if tokens == 1 else "sum_rows") in built
 

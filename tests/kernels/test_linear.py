@@ -1,10 +1,12 @@
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from moejax_kernels import QuantizedArray, linear
-from moejax_kernels.dense import reference
+from moejax_kernels.dense import linears, reference
 from moejax_kernels.errors import ArgumentError, BackendError
 from moejax_kernels.minifloats import FP8
+from moejax_kernels.quantized import fp8_inputs
 from tests.support import arrays
 
 GPU_BACKENDS = ("triton", "mosaic")
@@ -67,6 +69,25 @@ def test_power_of_two_scales_keep_ones_exact(backend, tokens):
     weight = QuantizedArray(jnp.eye(128, dtype=FP8), jnp.ones((1, 1)), power_of_two=True)
     x = jnp.ones((tokens, 128), jnp.bfloat16).at[:, :2].set(jnp.array([500, 300], jnp.bfloat16))
     assert linear(x, weight, backend=backend)[-1].tolist() == [512, 288, *[1] * 126]
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "k"),
+    [(f, tokens, 384) for f in ("fp8-block", *arrays.OTHER_FORMATS) for tokens in (1, 20)]
+    + [("fp8-block", 20, 2048), ("fp8-block", 130, 256), ("mxfp4", 1, 2880)],
+)
+def test_several_weights_with_biases(rng, backend, format, tokens, k):
+    """At 2,048 inputs the sum is split, and must still get its bias once."""
+    if backend == "mosaic":
+        pytest.skip("it takes one weight at a time")
+    x, sizes = arrays.tokens(rng, tokens, k, format), (256, 128, 72) if k < 2048 else (128, 8)
+    weights = [arrays.weight(rng, (n, k), format) for n in sizes]
+    wants = [reference.linear(x, weight, fp8_inputs([weight], "auto")[0]) for weight in weights]
+    biases = [jnp.asarray(rng.normal(0, want.std(), want.shape[1]), x.dtype) for want in wants]
+    outs = linears(x, weights, biases, activations="auto", backend=backend, tuning=None)
+    assert (outs[0].array is outs[1].array) == (backend == "triton" and tokens <= 128)
+    for out, want, bias in zip(outs, wants, biases, strict=True):
+        assert arrays.error(out.take(), want + np.float64(bias)) < 6e-3
 
 
 def test_auto_takes_any_shape(rng):

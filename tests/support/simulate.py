@@ -83,9 +83,11 @@ def compiled(capability):
     """Inside, tracing a Triton kernel compiles it. Yields the list of compiled kernels."""
     kernels = []
 
-    def call(kernel, grid, *inputs, out, **options):
+    def call(kernel, grid, *inputs, out, in_place=(), **options):
+        inputs += (in_place,) * bool(in_place)
         kernels.append(_compile(capability, kernel, [*inputs, *jax.tree.leaves(out)], options))
-        return jax.ffi.ffi_call(kernel.__name__, out)(*jax.tree.leaves(inputs))
+        outputs = jax.ffi.ffi_call(kernel.__name__, out)(*jax.tree.leaves(inputs))
+        return (outputs, in_place) if in_place else outputs
 
     with _pretend(backends.Gpu(DEVICE, capability, cores=132), call):
         yield kernels
@@ -98,25 +100,26 @@ def _compile(capability, kernel, arrays, options):
     launch = {name: options.pop(name) for name in _LAUNCH_OPTIONS if name in options}
     named = dict(zip(kernel.arg_names, arrays, strict=False))
     constants = options | {name: None for name, a in named.items() if a is None}
-    signature = {
-        name: "constexpr" if name in constants else "*" + _TRITON_TYPES[named[name].dtype.name]
-        for name in kernel.arg_names
-    }
-    aligned = {(i,): [["tt.divisibility", 16]] for i, a in enumerate(arrays) if a is not None}
+    types = jax.tree.map(lambda array: "*" + _TRITON_TYPES[array.dtype.name], named)
+    signature = {n: "constexpr" if n in constants else types[n] for n in kernel.arg_names}
+    paths = [tuple(key.idx for key in path) for path, _ in jax.tree.leaves_with_path(arrays)]
+    aligned = {path: [["tt.divisibility", 16]] for path in paths}
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, GPUTarget("cuda", capability, 32), launch)
 
 
-def _interpret(kernel, grid, *inputs, out, **options):
+def _interpret(kernel, grid, *inputs, out, in_place=(), **options):
     constants = {name: value for name, value in options.items() if name not in _LAUNCH_OPTIONS}
 
     def run(*arrays):
         outputs = jax.tree.map(_poison, out)
-        arrays = [a if a is None else np.array(a, order="C") for a in arrays]
-        arrays += jax.tree.leaves(outputs)
-        _INTERPRETER.submit(_run_grid, kernel, grid, arrays, constants).result()
-        return outputs
+        arrays = jax.tree.map(lambda a: np.array(a, order="C"), list(arrays))
+        every = arrays + jax.tree.leaves(outputs)
+        _INTERPRETER.submit(_run_grid, kernel, grid, every, constants).result()
+        return (outputs, arrays[-1]) if in_place else outputs
 
+    if in_place:
+        return jax.pure_callback(run, (out, in_place), *inputs, in_place)
     return jax.pure_callback(run, out, *inputs)
 
 
@@ -157,7 +160,7 @@ def _run_grid(kernel, grid, arrays, constants):
         stack.enter_context(
             mock.patch.object(tl.tensor, "__index__", lambda t: t.handle.data.item())
         )
-        pointers = [a if a is None else pointer(a) for a in arrays]
+        pointers = jax.tree.map(pointer, arrays)
         grid = (*grid, 1, 1)[:3]
         interpreter.interpreter_builder.set_grid_dim(*grid)
         for index in np.ndindex(grid):

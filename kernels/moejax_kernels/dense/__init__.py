@@ -1,13 +1,29 @@
 """The linear operation."""
 
+import dataclasses
 import importlib
+import itertools
+from collections.abc import Sequence
 
 import jax
 
 from moejax_kernels.errors import ArgumentError
-from moejax_kernels.gemm.choosing import choose
+from moejax_kernels.gemm.choosing import choose, launches
 from moejax_kernels.gemm.tuning import TuningTable
 from moejax_kernels.quantized import Weight, check_weight, fp8_inputs
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """Some columns of an array [T, any], which a kernel can read where they lie."""
+
+    array: jax.Array
+    start: int = dataclasses.field(metadata={"static": True})
+    size: int = dataclasses.field(metadata={"static": True})
+
+    def take(self) -> jax.Array:
+        return self.array[:, self.start : self.start + self.size]
 
 
 def linear(
@@ -32,12 +48,35 @@ def linear(
     Returns:
         [T, N] in `x`'s dtype.
     """
-    check_weight("weight", weight, x.dtype)
-    if x.ndim != 2 or len(weight.shape) != 2 or x.shape[1] != weight.shape[1] or not x.size:
-        raise ArgumentError(
-            f"linear takes x [T, K] and weight [N, K]; got {x.shape} and {weight.shape}"
-        )
-    _, plan = choose([weight], len(x), 1, x.dtype, activations, backend, tuning)
-    run = importlib.import_module(f"{__name__}.{plan.backend}").linear
-    (fp8,) = fp8_inputs([weight], activations)
-    return run(x, weight, fp8, plan) if plan.configs else run(x, weight, fp8)
+    (out,) = linears(x, [weight], [None], activations=activations, backend=backend, tuning=tuning)
+    return out.array
+
+
+def linears(
+    x: jax.Array, weights: Sequence[Weight], biases: Sequence[jax.Array | None], *,
+    activations: str, backend: str, tuning: TuningTable | None,
+) -> list[Columns]:  # fmt: skip
+    """`linear` plus a bias [N] for each weight, in one launch if the rows are few.
+
+    All the weights have a bias, or none has.
+    """
+    for weight in weights:
+        check_weight("weight", weight, x.dtype)
+        if x.ndim != 2 or len(weight.shape) != 2 or x.shape[1] != weight.shape[1] or not x.size:
+            raise ArgumentError(
+                f"linear takes x [T, K] and weight [N, K]; got {x.shape} and {weight.shape}"
+            )
+    outs: list[Columns] = []
+    for group in launches(weights, len(x)):
+        _, plan = choose(group, len(x), 1, x.dtype, activations, backend, tuning)
+        run = importlib.import_module(f"{__name__}.{plan.backend}").linear
+        fp8, own = fp8_inputs(group, activations)[0], biases[len(outs) :][: len(group)]
+        if plan.backend == "triton":
+            joint, sizes = run(x, group, own, fp8, plan), [weight.shape[0] for weight in group]
+            starts = itertools.accumulate(sizes, initial=0)
+            outs += [Columns(joint, *place) for place in zip(starts, sizes, strict=False)]
+            continue
+        for weight, bias in zip(group, own, strict=True):
+            out = run(x, weight, fp8)
+            outs.append(Columns(out if bias is None else out + bias, 0, weight.shape[0]))
+    return outs

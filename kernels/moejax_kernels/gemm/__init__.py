@@ -1,7 +1,8 @@
 """The matrix products that the linear and expert operations are built from."""
 
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -92,12 +93,14 @@ class Matrix(NamedTuple):
         scales: those that vary along a row.
         outer: float32 [E, 1 or N, 1], the scales that multiply a whole sum.
         bias: float32 [E, N].
+
+    For several linear weights that are multiplied as one, each is a tuple of their arrays.
     """
 
-    values: jax.Array
-    scales: jax.Array | None
-    outer: jax.Array | None
-    bias: jax.Array | None
+    values: Any
+    scales: Any
+    outer: Any
+    bias: Any
 
 
 def operands(weight: Weight, bias: jax.Array | None = None) -> Matrix:
@@ -109,6 +112,25 @@ def operands(weight: Weight, bias: jax.Array | None = None) -> Matrix:
             scales = jnp.pad(scales.ravel(), (0, -scales.size % 4))
         return Matrix(weight.values, scales, weight.global_scale, bias)
     return Matrix(weight.values, None, weight.scales, bias)
+
+
+def join(matrices: Sequence[Matrix]) -> Matrix:
+    """Each but the last must have a multiple of 128 outputs."""
+    return matrices[0] if len(matrices) == 1 else jax.tree.map(lambda *own: own, *matrices)
+
+
+def outputs_of(matrix: Matrix) -> tuple[int, dict[str, Any]]:
+    """Its N, and a kernel's constants for joined weights.
+
+    Those are each weight's first output, and each array's elements for 128 outputs.
+    """
+    if not isinstance(matrix.values, tuple):
+        return matrix.values.shape[-2], {"STARTS": None, "STRIDES": None}
+    *starts, total = itertools.accumulate(map(len, matrix.values), initial=0)
+    if matrix.outer and matrix.outer[0].size == 1:  # Every output has the same.
+        matrix = matrix._replace(outer=None)
+    strides = (arrays[0].size * GROUP // starts[1] if arrays else 0 for arrays in matrix)
+    return total, {"STARTS": tuple(starts), "STRIDES": tuple(strides)}
 
 
 def numerics_of(weight: Weight, fp8: bool) -> Numerics:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 
 from moejax_kernels import backends, gemm
@@ -9,10 +10,25 @@ from moejax_kernels.errors import ArgumentError
 from moejax_kernels.gemm import plans
 from moejax_kernels.gemm.plans import Case, Plan
 from moejax_kernels.gemm.tuning import TuningTable, shipped
-from moejax_kernels.quantized import Weight, fp8_inputs
+from moejax_kernels.quantized import GROUP, QuantizedArray, Weight, block_of, fp8_inputs
 
 _MOSAIC_ROWS = 12  # Rows an expert above which many experts overflow Triton's 16-row tile.
 _MOSAIC_TOKENS = 64  # Of a linear product: the most that Triton's one tile holds.
+_JOINED_TOKENS = 128  # Up to here, one weight's tiles are too few to fill the GPU.
+
+
+def launches(weights: Sequence[Weight], tokens: int) -> list[Sequence[Weight]]:
+    """Linear weights that share an input, as one group if a Triton launch can take them all.
+
+    The experts' matrices are always one group.
+    """
+    if len((first := weights[0]).shape) > 2:
+        return [weights]
+    alike = isinstance(first, QuantizedArray) and first.input_scale is None
+    alike = alike and len({jax.tree.structure(weight) for weight in weights}) == 1
+    alike = alike and len({block_of(w) for w in weights if isinstance(w, QuantizedArray)}) == 1
+    aligned = all(weight.shape[0] % GROUP == 0 for weight in weights[:-1])
+    return [weights] if alike and aligned and tokens <= _JOINED_TOKENS else [[w] for w in weights]
 
 
 def choose(
@@ -24,10 +40,12 @@ def choose(
     backend: str,
     tuning: TuningTable | None,
 ) -> tuple[backends.Choice, Plan]:
-    """For one linear weight [N, K] and a `top_k` of 1, or for the experts' gate, up and down."""
+    """For a launch's linear weights [N, K] and a `top_k` of 1, or the experts' three matrices."""
     fp8 = fp8_inputs(weights, activations)
     case, obstacles = Case.of(weights, fp8, tokens, top_k), gemm.obstacles(dtype, weights, fp8)
     order, why = rank(case)
+    if case.is_linear and len(weights) > 1:
+        order, why = ("triton", *order), f"one launch for {len(weights)} matrices"
     check_tuning(tuning)
     device = backends.gpu()
     tables = {"the tuning table": tuning, "the shipped table": device and shipped(device.name)}

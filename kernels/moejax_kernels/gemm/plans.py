@@ -19,7 +19,7 @@ class Case(NamedTuple):
     """What a plan is for.
 
     Attributes:
-        shape: a linear weight's [N, K], or the experts' gate's [E, I, H].
+        shape: [N, K] of the linear weights in a launch, or the experts' gate's [E, I, H].
         top_k: the experts that a token chooses; 1 for a linear weight.
     """
 
@@ -30,7 +30,10 @@ class Case(NamedTuple):
 
     @classmethod
     def of(cls, weights: Sequence[Weight], fp8: Sequence[bool], tokens: int, top_k: int) -> "Case":
-        return cls(tuple(weights[0].shape), top_k, numerics_of(weights[0], fp8[0]), tokens)
+        shape = tuple(weights[0].shape)
+        if len(shape) == 2:
+            shape = sum(weight.shape[0] for weight in weights), shape[1]
+        return cls(shape, top_k, numerics_of(weights[0], fp8[0]), tokens)
 
     @property
     def is_linear(self) -> bool:

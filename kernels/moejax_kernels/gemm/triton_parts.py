@@ -84,6 +84,17 @@ def load_weights(
 
 
 @triton.jit
+def joined(
+    ptrs: tl.tuple, column: tl.tensor, STARTS: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tensor:
+    """The array of the weight that has output `column`, moved as if the others lay before it."""
+    ptr = ptrs[0]
+    for n in tl.static_range(1, len(ptrs)):
+        ptr = tl.where(column >= STARTS[n], ptrs[n] - STARTS[n] // GROUP * STRIDE, ptr)
+    return ptr
+
+
+@triton.jit
 def dot(w: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`w @ x + total`, in `x`'s type."""
     if w.dtype != x.dtype:  # By way of float32, E4M3 avoids a slow conversion.
@@ -102,15 +113,16 @@ def await_products() -> None:
 
 @triton.jit
 def finish_sum(
-    total: tl.tensor, w: Pointers, outer_at: tl.tensor, output: tl.tensor, PLANES: tl.constexpr
-) -> tl.tensor:
-    """Applies the scales that multiply a whole sum, and the bias."""
+    total: tl.tensor, w: Pointers, outer_at: tl.tensor, output: tl.tensor, biased: tl.tensor,
+    PLANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Applies the scales that multiply a whole sum; and the bias, if this part is `biased`."""
     if PLANES:
         total *= RESTORE
     if w[2] is not None:
         total *= tl.load(w[2] + outer_at)
     if w[3] is not None:
-        total += tl.load(w[3] + output)
+        total += tl.where(biased, tl.load(w[3] + output).to(tl.float32), 0.0)
     return total
 
 

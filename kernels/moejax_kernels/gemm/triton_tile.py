@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from moejax_kernels import backends, quantized, triton_launch
-from moejax_kernels.gemm import Matrix, Numerics, Rows, Tiles
+from moejax_kernels.gemm import Matrix, Numerics, Rows, Tiles, outputs_of
 from moejax_kernels.gemm.plans import Config
 from moejax_kernels.gemm.triton_packed import by_plane
 from moejax_kernels.gemm.triton_parts import (
@@ -21,6 +21,7 @@ from moejax_kernels.gemm.triton_parts import (
     await_products,
     dot,
     finish_sum,
+    joined,
     load_weights,
     swiglu_constants,
     through_mxfp8,
@@ -110,16 +111,17 @@ def _multiply(
         )  # fmt: skip
         if AWAIT:
             await_products()
-    if TAIL > 0 and tl.program_id(1) == 0:
+    first_split = tl.program_id(1) == 0
+    if TAIL > 0 and first_split:
         total, total_up = _add_step(
             total, total_up, x, w, up_x, up, row, real, output, block, steps * DEPTH // TAIL, R, K,
             TAIL, SPAN, PLANES, True,
         )  # fmt: skip
 
     outer_at = output if PER_OUTPUT else expert
-    total = finish_sum(total, w, outer_at, output, PLANES)
+    total = finish_sum(total, w, outer_at, output, first_split, PLANES)
     if up[0] is not None:
-        total_up = finish_sum(total_up, up, outer_at, output, PLANES)
+        total_up = finish_sum(total_up, up, outer_at, output, first_split, PLANES)
         total = activate(total, total_up, ALPHA, LIMIT, OFFSET)
     if CHAINED and PLANES:
         inputs = through_mxfp8(total.T) if SCALING == "mx" else total.T
@@ -151,6 +153,8 @@ def tile_gemm(
     R: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    STARTS: tl.constexpr,
+    STRIDES: tl.constexpr,
     ROWS: tl.constexpr,
     HEIGHTS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -175,11 +179,19 @@ def tile_gemm(
     ROWS, ROWS / 2 and so on, for HEIGHTS sizes, that hold its real rows. With SPLITS, it takes that
     share of the steps, and writes a partial sum.
     """
+    tile = tl.program_id(0) // tl.cdiv(N, COLUMNS)
+    panel = tl.program_id(0) % tl.cdiv(N, COLUMNS)
+    if STARTS is not None:
+        w_ptr = joined(w_ptr, panel * COLUMNS, STARTS, STRIDES[0])
+        if w_scale_ptr is not None:
+            w_scale_ptr = joined(w_scale_ptr, panel * COLUMNS, STARTS, STRIDES[1])
+        if w_outer_ptr is not None:
+            w_outer_ptr = joined(w_outer_ptr, panel * COLUMNS, STARTS, STRIDES[2])
+        if w_bias_ptr is not None:
+            w_bias_ptr = joined(w_bias_ptr, panel * COLUMNS, STARTS, STRIDES[3])
     x, up_x, out = (x_ptr, x_scale_ptr), (up_x_ptr, up_x_scale_ptr), (out_ptr, out_scale_ptr)
     w = (w_ptr, w_scale_ptr, w_outer_ptr, w_bias_ptr)
     up = (up_ptr, up_scale_ptr, up_outer_ptr, up_bias_ptr)
-    tile = tl.program_id(0) // tl.cdiv(N, COLUMNS)
-    panel = tl.program_id(0) % tl.cdiv(N, COLUMNS)
     if expert_ptr is None:
         expert = tl.zeros((), tl.int64)
         count = tl.minimum(R - tile * ROWS, ROWS)
@@ -215,7 +227,7 @@ def grouped_gemm(
     next product takes it, or where a program sees too little of a row for that, in float32.
     Without `up`, the result is bfloat16.
     """
-    (rows, k), n = x.values.shape, weight.values.shape[-2]
+    (rows, k), (n, joint) = x.values.shape, outputs_of(weight)
     chained = up is not None and numerics.chained and config.columns >= 16 * numerics.planes
     chained &= config.columns == quantized.GROUP or not numerics.scaled_rows
     requantize, unfinished = chained and numerics.scaled_rows, up is not None and not chained
@@ -238,6 +250,7 @@ def grouped_gemm(
         R=rows,
         N=n,
         K=k,
+        **joint,
         ROWS=tile,
         HEIGHTS=3 if tile == 128 and tiles else 1,
         COLUMNS=config.columns,

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from moejax_kernels import quantized, triton_launch
-from moejax_kernels.gemm import Matrix, Numerics
+from moejax_kernels.gemm import Matrix, Numerics, outputs_of
 from moejax_kernels.gemm.plans import Config
 from moejax_kernels.gemm.triton_packed import by_plane
 from moejax_kernels.gemm.triton_parts import (
@@ -25,6 +25,7 @@ from moejax_kernels.gemm.triton_parts import (
     activate,
     dot,
     finish_sum,
+    joined,
     load_weights,
     scale_for,
     swiglu_constants,
@@ -117,6 +118,8 @@ def vector_gemm(
     E: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    STARTS: tl.constexpr,
+    STRIDES: tl.constexpr,
     FAN_OUT: tl.constexpr,
     FAN_IN: tl.constexpr,
     SCALING: tl.constexpr,
@@ -136,9 +139,17 @@ def vector_gemm(
     Product p multiplies input p // FAN_OUT. A step takes GROUPS groups of each of CHOICES products,
     which is FAN_IN rounded up to a power of two.
     """
+    row, first_column = tl.program_id(1), tl.program_id(0) * COLUMNS
+    if STARTS is not None:
+        w_ptr = joined(w_ptr, first_column, STARTS, STRIDES[0])
+        if w_scale_ptr is not None:
+            w_scale_ptr = joined(w_scale_ptr, first_column, STARTS, STRIDES[1])
+        if w_outer_ptr is not None:
+            w_outer_ptr = joined(w_outer_ptr, first_column, STARTS, STRIDES[2])
+        if w_bias_ptr is not None:
+            w_bias_ptr = joined(w_bias_ptr, first_column, STARTS, STRIDES[3])
     w = (w_ptr, w_scale_ptr, w_outer_ptr, w_bias_ptr)
     up = (up_ptr, up_scale_ptr, up_outer_ptr, up_bias_ptr)
-    row, first_column = tl.program_id(1), tl.program_id(0) * COLUMNS
     groups: tl.constexpr = (K + GROUP - 1) // GROUP
     slot, line = tl.arange(0, CHOICES * GROUPS), tl.arange(0, COLUMNS * CHOICES * GROUPS)[:, None]
     expert, live = _experts(expert_ptr, slot // GROUPS, E, FAN_IN)
@@ -180,9 +191,9 @@ def vector_gemm(
     expert, live = _experts(expert_ptr, choice, E, FAN_IN)
     output = expert * N + tl.minimum(column, N - 1)[:, None]
     outer_at = output if PER_OUTPUT else expert
-    out = finish_sum(_sum_groups(total, CHOICES), w, outer_at, output, PLANES)
+    out = finish_sum(_sum_groups(total, CHOICES), w, outer_at, output, True, PLANES)
     if up_ptr is not None:
-        out_up = finish_sum(_sum_groups(total_up, CHOICES), up, outer_at, output, PLANES)
+        out_up = finish_sum(_sum_groups(total_up, CHOICES), up, outer_at, output, True, PLANES)
         out = activate(out, out_up, ALPHA, LIMIT, OFFSET)
     if mix_ptr is not None:
         out *= tl.load(mix_ptr + row * FAN_IN + choice, choice < FAN_IN, 0.0)
@@ -208,7 +219,7 @@ def multiply(
     for each choice. With `mix` [T, k] as well, x [T * k, K] -> [T, N], their weighted sum.
     `fixed` has the fixed input scales [E, 1, 1] of `weight`, and of `up`.
     """
-    n, k = weight.values.shape[-2], x.shape[1]
+    (n, joint), k = outputs_of(weight), x.shape[1]
     products = len(x) if experts is None else experts.size
     fan_in = 1 if mix is None else mix.shape[1]
     rows, choices = products // fan_in, triton.next_power_of_2(fan_in)
@@ -226,6 +237,7 @@ def multiply(
         E=1 if experts is None else len(weight.values),
         N=n,
         K=k,
+        **joint,
         FAN_OUT=products // len(x),
         FAN_IN=fan_in,
         SCALING=numerics.scaling,
