@@ -1,9 +1,11 @@
 """Runs requests: the host schedules, then the device prefills and decodes for a trip, in turn."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -105,7 +107,8 @@ class Engine:
                 # Only the host can show text, see a stop string, or fill an idle slot.
                 watched = streaming or any(s.request.settings.stop for s in slots if s)
                 steps = self.short_trip if watched or scheduler.waiting else self.long_trip
-                on_step(slots, self._decode(model, slots, table, steps))
+                ahead = functools.partial(scheduler.draw, width) if scheduler.waiting else None
+                on_step(slots, self._decode(model, slots, table, steps, ahead))
                 for request in scheduler.retire():
                     on_finish(request)
 
@@ -190,9 +193,10 @@ class Engine:
         return _deliver(ready, tokens[None], logprobs[None])
 
     def _decode(
-        self, model: FlatModel, slots: Sequence[Running | None], table: Any, steps: int
-    ) -> int:
-        """Makes one trip through the decode loop."""
+        self, model: FlatModel, slots: Sequence[Running | None], table: Any, steps: int,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> int:  # fmt: skip
+        """Makes one trip through the decode loop, which holds this thread until it ends."""
         state, sampling, stops = decode_inputs(slots, self.model.config.vocab_size)
         if not state.budget.any():
             return 0
@@ -204,7 +208,11 @@ class Engine:
         probes = probe_inputs(windows, rows * len(slots))
         args = (state, table, sampling, stops, np.int32(steps), probes)
         what = f"the decode loop for batch {len(table)}"
-        results, tape = self._run(what, self._trip, model, *args)
+        with ThreadPoolExecutor(1) as helper:
+            chores = helper.submit(meanwhile) if meanwhile else None
+            results, tape = self._run(what, self._trip, model, *args)
+        if chores:
+            chores.result()
         file_rows(windows, tape)
         return self._deliver_trip(slots, jax.device_get(results), steps)
 

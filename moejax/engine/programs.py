@@ -15,7 +15,7 @@ from moejax_models.cache import Cache
 from moejax_models.decoder import Decoder
 from moejax_models.probes import Probes, Tape
 
-MOST_STEPS = 64  # Of one trip through the decode loop.
+MOST_STEPS = 128  # Of one trip through the decode loop.
 HEAD_ROWS = 256  # Rows of logits that are on the device at once.
 
 

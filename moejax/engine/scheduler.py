@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable
 
 from moejax.engine.pages import PagePool, pages_for, prefix_keys
@@ -44,9 +45,12 @@ class Scheduler:
 
     @property
     def waiting(self) -> bool:
-        if not self._next and (request := next(self._rest, None)):
-            self._next.append(request)
+        self.draw(1)
         return bool(self._next)
+
+    def draw(self, count: int) -> None:
+        """Has `count` requests wait, if there are that many. Drawing one may read and tokenize."""
+        self._next.extend(itertools.islice(self._rest, max(count - len(self._next), 0)))
 
     def retire(self) -> list[Request]:
         """Frees the slots and pages of the requests that have finished, and returns those."""

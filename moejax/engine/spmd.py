@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
+from moejax.engine import lowered
 from moejax_models.decoder import Stack
 from moejax_models.parallel import AXES
 
@@ -57,7 +58,10 @@ def program(function: Callable[..., Any]) -> Any:
         specs = [
             _OWN if name == "cache" else _spec(a) for name, a in zip(names, args, strict=False)
         ]
-        cache, results = _on(args[0].mesh, local, specs, (_OWN, _SAME))(*args)
+        if args[0].mesh is None and (folder := lowered.cache_folder()):
+            cache, results = lowered.call(folder, local, *args)
+        else:
+            cache, results = _on(args[0].mesh, local, specs, (_OWN, _SAME))(*args)
         return (cache, *results) if cached else results
 
     return jax.jit(run, donate_argnames=["cache"] if cached else [])

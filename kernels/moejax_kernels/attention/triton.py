@@ -137,7 +137,7 @@ def attend(
     rows = max(config.rows, triton.next_power_of_2(group))
     programs = most_tiles(batch, tokens, rows // group) * kv_heads
     most_splits = min(window // 256 + 1, 32) if window else 32
-    wanted = triton.cdiv(2 * backends.required_gpu().cores, programs)
+    wanted = max(round(2 * backends.required_gpu().cores / programs), 1)
     splits = triton.next_power_of_2(min(wanted, most_splits))
     parts = triton_launch.call(
         attend_pages,

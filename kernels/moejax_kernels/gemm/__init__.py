@@ -92,7 +92,7 @@ class Matrix(NamedTuple):
         values: [E, N, K], or [E, N, K / 2] in a 4-bit format.
         scales: those that vary along a row.
         outer: float32 [E, 1 or N, 1], the scales that multiply a whole sum.
-        bias: float32 [E, N].
+        bias: [E, N].
 
     For several linear weights that are multiplied as one, each is a tuple of their arrays.
     """

@@ -55,7 +55,7 @@ def experts(
     run = functools.partial(
         importlib.import_module(f"{__name__}.{plan.backend}").experts,
         matrices=matrices,
-        biases=(None,) * 3 if biases is None else tuple(b.astype(jnp.float32) for b in biases),
+        biases=(None,) * 3 if biases is None else tuple(biases),
         fp8=fp8_inputs(matrices, activations),
         swiglu=swiglu,
         **({"plan": plan} if plan.configs else {}),

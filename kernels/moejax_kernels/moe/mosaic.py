@@ -23,7 +23,7 @@ def experts(
     swiglu: Swiglu,
 ) -> jax.Array:
     """x [T, H], ids and weights [T, k], and the rest for gate, up and down -> [T, H]."""
-    gate, up, down = map(operands, matrices, biases)
+    gate, up, down = map(operands, matrices, jax.tree.map(lambda b: b.astype("float32"), biases))
     numerics = numerics_of(matrices[0], fp8[0])
     position, tiles = sort_pairs(ids, len(gate.values), MOSAIC_TILE)
     rows = to_rows(x, position, len(tiles.expert) * MOSAIC_TILE, numerics)

@@ -1,0 +1,53 @@
+"""Lowered programs are kept, and never stand in for a program that has changed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moejax.engine import lowered
+from tests.support import tiny
+
+X = np.arange(2000, dtype=np.float32)
+
+
+def run(folder, function):
+    return jax.jit(lambda x: lowered.call(folder, function, x))(X)
+
+
+def test_every_change_is_seen(tmp_path):
+    """Among them a constant that prints alike, and one inside an inner program."""
+    other = np.where(X == 1000, 0, X)
+    functions = [
+        lambda x: x * 2,
+        lambda x: x * 2.000001,
+        lambda x: x - jnp.sin(x),
+        lambda x: jnp.sin(x) - x,
+        lambda x, key=jax.random.key(0): x + jax.random.uniform(key),  # noqa: B008
+        lambda x: x + X,
+        lambda x: x + other,
+        lambda x: jax.jit(lambda y: y + X)(x),
+        lambda x: jax.jit(lambda y: y + other)(x),
+    ]
+    for function in functions * 2:
+        np.testing.assert_array_equal(run(tmp_path, function), jax.jit(function)(X))
+    assert len(list(tmp_path.iterdir())) == len(functions)
+
+
+def test_a_program_that_cannot_be_kept_still_runs(tmp_path):
+    with pytest.warns(UserWarning, match="not kept"):
+        out = run(tmp_path, lambda x: jax.pure_callback(np.negative, x, x))
+    np.testing.assert_array_equal(out, -X)
+
+
+@pytest.mark.slow
+def test_generation_from_kept_programs(tmp_path, monkeypatch):
+    lm, prompt = tiny.load("granite"), [1, 2, 3]
+    want = lm.generate(prompt, max_new_tokens=5, temperature=1.0)
+    monkeypatch.setattr(lowered, "cache_folder", lambda: tmp_path)
+    for _ in range(2):
+        jax.clear_caches()
+        assert lm.generate(prompt, max_new_tokens=5, temperature=1.0) == want
+        assert len(list(tmp_path.iterdir())) == 3
+        monkeypatch.setattr(lowered, "_store", None)
+    jax.clear_caches()
