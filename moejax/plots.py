@@ -98,7 +98,7 @@ def divergence(reports: Divergence | Mapping[str, Divergence]) -> Figure:
     named = dict(reports) if isinstance(reports, Mapping) else {"": reports}
     if not named or not all(isinstance(report, Divergence) for report in named.values()):
         raise ArgumentError(f"divergence plots what moejax.diverge returns; got {reports!r:.60}")
-    figure = _Figure(figsize=(10, 4), layout="constrained")
+    figure = _Figure(figsize=(10, 4 + len(named) / 4), layout="constrained")
     errors, choices = figure.subplots(1, 2)
     for number, (name, report) in enumerate(named.items()):
         for axes, kind, values, line in (
@@ -117,10 +117,11 @@ def divergence(reports: Divergence | Mapping[str, Divergence]) -> Figure:
     errors.set(ylabel="Relative error", title="Residual stream after each layer")
     choices.set(ylabel="Share that changed", title="Choices", ylim=(0, None))
     choices.yaxis.set_major_formatter(PercentFormatter(1))
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.15), "ncols": 2, "frameon": False}
     for axes in (errors, choices):
         axes.set_xlabel("Layer")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        for text in axes.legend(fontsize=8, frameon=False).get_texts() if axes.lines else ():
+        for text in axes.legend(**below).get_texts() if axes.lines else ():
             text.set(parse_math=False, usetex=False)
     return figure
 

@@ -121,6 +121,8 @@ def _parts(jaxpr: Any) -> Iterator[Any]:
 def _numbers(constant: Any) -> np.ndarray | None:
     if isinstance(constant, jax.core.Tracer):  # A kernel gets these as operands.
         return None
-    if isinstance(constant, jax.Array) and jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
+    if isinstance(constant, jax.Array) and jax.dtypes.issubdtype(
+        constant.dtype, jax.dtypes.prng_key
+    ):
         constant = jax.random.key_data(constant)
     return np.asarray(constant)

@@ -1,5 +1,6 @@
 """Whole models at real sizes, on the GPU kernels."""
 
+import copy
 import re
 
 import jax
@@ -12,79 +13,77 @@ from moejax.engine import programs
 from moejax.engine.inputs import decode_inputs
 from moejax.engine.spmd import FlatModel
 from moejax_kernels import RaggedBatch
-from moejax_models import presets
+from moejax_models.probes import Probes, Rules, Tape
+from moejax_models.step import KernelOptions
 from moejax_models.weights import size_in_bytes
 from tests.support import arrays
 
 pytestmark = pytest.mark.gpu
 
-PREFILL, DECODE = 2048, 48
+PREFILL, DECODE = 2560, 16  # Enough for sparse attention to drop blocks.
 
 
 @jax.jit
-def forward(model, tokens, length, cache):
+def forward(model, tokens, length, cache, pins):
     table = jnp.arange(len(cache[0].kv.keys), dtype=jnp.int32)[None, ::-1]
-    out = model(tokens, RaggedBatch(jnp.array([0, len(tokens)]), length[None], table), cache)
-    routes = jnp.stack([own.experts for own in out.chosen if own.experts is not None], 1)
-    return model.logits(out.hidden[-256:]), jnp.sort(routes[-256:]), out.cache
-
-
-def run(preset, backend, **options):
-    """The logits and the experts of the last prefilled tokens, and of the decoded ones."""
-    lm = moejax.random(preset, layers=4, **options, backend=backend, cache_bytes=2**28)
-    tokens = np.random.default_rng(0).integers(
-        lm.model.config.vocab_size, size=PREFILL + DECODE, dtype=np.int32
+    batch = RaggedBatch(jnp.array([0, len(tokens)]), length[None], table)
+    probes = Probes(None, jnp.zeros(1, jnp.int32), Rules(), pins) if pins else None
+    out = model(tokens, batch, cache, probes)
+    experts, _, blocks = (
+        [a for a in kind if a is not None] for kind in zip(*out.chosen, strict=True)
     )
-    cache, steps = lm.model.empty_cache(17), []
+    chosen = Tape(jnp.stack(experts, 1), blocks=jnp.stack(blocks, 1) if blocks else None)
+    return model.logits(out.hidden[-256:]), chosen, out.cache
+
+
+def run(model, backend, pins=None):
+    """The logits of the last prefilled tokens and of the decoded ones, and all the choices."""
+    model = copy.copy(model)
+    model.options = KernelOptions.parse(model.options.activations, "auto", backend)
+    tokens = np.random.default_rng(0).integers(50000, size=PREFILL + DECODE, dtype=np.int32)
+    cache, steps = model.empty_cache(21), []
     for start, end in [(0, PREFILL), *((n, n + 1) for n in range(PREFILL, len(tokens)))]:
-        *results, cache = forward(lm.model, tokens[start:end], np.int32(end), cache)
+        *results, cache = forward(model, tokens[start:end], np.int32(end), cache, pins)
         steps.append(jax.device_get(results))
-    return {
-        "prefill": steps[0],
-        "decode": [np.concatenate(a) for a in zip(*steps[1:], strict=True)],
-    }
+    logits, chosen = jax.tree.map(lambda *parts: np.concatenate(parts), *steps)
+    return np.split(logits, [-DECODE]), chosen
 
 
-def gaps(label, got, want):
-    """The relative error of the logits in prefill and in decode, where the experts agree."""
-    for phase in got:
-        (logits, routes), (want_logits, want_routes) = got[phase], want[phase]
-        agree = (routes == want_routes).all((1, 2))
-        error = arrays.error(logits[agree], want_logits[agree])
-        print(f"{label} {phase}: {error:.4f} on the {agree.mean():.0%} whose experts agree")
-        assert agree.mean() > 0.25
-        yield error
+def gaps(preset, first_layer, backends=("auto",), **options):
+    """Each backend's worse error, in prefill or decode, against xla and with its choices pinned."""
+    with moejax.random(
+        preset, layers=4, first_layer=first_layer, **options, cache_bytes=2**28
+    ) as lm:
+        want, pins = run(lm.model, "xla")
+        used = len(np.unique(pins.experts[:, -1]))
+        assert used > 15 / 16 * lm.model.config.layers[-1].feed_forward.experts  # Routes spread.
+        errors = [list(map(arrays.error, run(lm.model, b, pins)[0], want)) for b in backends]
+    print(preset, options, "prefill and decode:", np.round(errors, 4).tolist())
+    return np.max(errors, 1)
 
 
 @pytest.mark.parametrize(
-    ("preset", "quantize", "activations"),
+    ("preset", "first_layer", "quantize", "activations"),
     [
-        ("qwen3-30b-a3b", "fp8-block", "fp8"),
-        ("qwen3-30b-a3b", None, "unquantized"),
-        ("mistral-large-3", "fp8-block", "unquantized"),
-        ("mistral-large-3", None, "unquantized"),
-        ("gpt-oss-20b", "mxfp4", "unquantized"),
-        ("gpt-oss-20b", None, "unquantized"),
+        ("qwen3-30b-a3b", 0, "fp8-block", "auto"),
+        ("qwen3-30b-a3b", 0, None, "auto"),
+        ("gpt-oss-20b", 0, "mxfp4", "auto"),
+        ("gpt-oss-20b", 0, None, "auto"),
+        ("minimax-m3", 3, "mxfp8", "auto"),
+        ("mistral-large-3", 3, "fp8-block", "auto"),
+        ("mistral-large-3", 0, "fp8-block", "unquantized"),
+        ("mistral-large-3", 0, None, "auto"),
     ],
 )
-def test_four_layers_give_the_xla_logits(preset, quantize, activations):
-    got, want = (
-        run(preset, b, quantize=quantize, activations=activations) for b in ("auto", "xla")
-    )
-    assert max(gaps(f"{preset} {quantize}", got, want)) < 2e-2
-    experts = presets.preset(preset, 4).layers[-1].feed_forward.experts
-    used = len(np.unique(got["prefill"][1][:, -1]))
-    assert used > 15 / 16 * experts  # The last layer still spreads its load.
+def test_four_layers_give_the_xla_logits(preset, first_layer, quantize, activations):
+    assert 0 < gaps(preset, first_layer, quantize=quantize, activations=activations) < 2e-2
 
 
 def test_fp8_activations_amplify_any_difference_alike():
     """Mistral's dense layers carry the gap past 2e-2, even when every product is xla's own."""
-    only_attention = dict.fromkeys(("linear", "routing", "experts"), "xla")
-    got, control, want = (
-        run("mistral-large-3", backend, quantize="fp8-block")
-        for backend in ("auto", only_attention, "xla")
-    )
-    assert max(gaps("kernels", got, want)) < 1.25 * max(gaps("control", control, want))
+    only_attention = dict.fromkeys(("linear", "routing", "experts", "norm"), "xla")
+    got, control = gaps("mistral-large-3", 0, ("auto", only_attention), quantize="fp8-block")
+    assert got < 1.25 * control
 
 
 @pytest.mark.parametrize("batch", [1, 64])
@@ -98,20 +97,14 @@ def test_the_loop_copies_neither_cache_nor_weights(batch):
     ).compile()
     memory = program.memory_analysis()
     assert memory.alias_size_in_bytes == size_in_bytes(cache)
-    # The scratch is what sorting the logits takes. At batch 1 that is less than the query matrix.
+    # The scratch is what sampling takes. At batch 1 that is less than the query matrix.
     assert memory.temp_size_in_bytes < 8 * batch * 151936 * 4
-    # Nothing makes FP8 arrays but the kernels, and nothing makes the cache's but the scatters.
+    # Nothing makes FP8 arrays or the cache's but the kernels, whose results are tuples.
     made = re.findall(
-        r"= (f8e4m3fn\[|bf16\[(?:4096,4,128|2097152),128\])\S* ([\w-]+)\(", program.as_text()
+        r"= (?:f8e4m3fn\[|bf16\[(?:4096,4,128|2097152),128\])\S* ([\w-]+)\(", program.as_text()
     )
-    assert {op for _, op in made} <= {
-        "parameter",
-        "get-tuple-element",
-        "bitcast",
-        "scatter",
-        "fusion",
-    }
-    assert [op for _, op in made].count("fusion") == len(jax.tree.leaves(cache))
+    assert "parameter" in made
+    assert set(made) <= {"parameter", "get-tuple-element", "bitcast"}
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,22 @@ def test_matches_the_reference(rng, backend, counts, lengths):
     check(rng, backend, counts, lengths, Selection(top_k=3))
 
 
+def test_preferred_and_banned_blocks(rng, backend):
+    """The first sequence forces its block 1; the second bans all, which leaves it its own."""
+    counts, lengths, rule = [40, 1], [700, 650], Selection(top_k=3)
+    batch = arrays.ragged_batch(rng, counts, lengths, 128)
+    keys = [arrays.normal(rng, (n, 1, 128), "bfloat16") for n in lengths]
+    q = arrays.normal(rng, (41, 4, 128), "bfloat16")
+    prefer = np.zeros(batch.page_table.shape, np.int8)
+    prefer[0, :3], prefer[1] = (-1, 1, -1), -1
+    args = jnp.asarray(q), arrays.paged(keys, batch, 128), batch, rule
+    chosen = np.asarray(select_blocks(*args, prefer=jnp.asarray(prefer), backend=backend))
+    for row, sequence, position in arrays.rows(counts, lengths):
+        scores = reference.block_scores(q[row], keys[sequence][:, 0], position, 128)
+        for mine, head in zip(chosen[row], scores, strict=True):
+            assert set(mine) == ({5, -1} if sequence else {5, 1, 3 + head[3:5].argmax()})
+
+
 def test_any_block_size_and_forced_blocks_in_chunks(rng, monkeypatch):
     monkeypatch.setattr(paging, "CHUNK", 16)
     selection = Selection(block_size=6, top_k=5, first_blocks=1, local_blocks=2)
