@@ -1,7 +1,6 @@
 """Makes a `LanguageModel`, from a checkpoint or from a preset with random weights."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Iterable, Mapping
 
@@ -9,7 +8,7 @@ from moejax.blueprint import Blueprint, M, Reader
 from moejax.engine.drafting import DraftingEngine
 from moejax.engine.engine import Engine
 from moejax.language_model import LanguageModel
-from moejax.plan import Plan, draft_blueprint, open_draft, precision_for
+from moejax.plan import Plan, draft_blueprint, open_draft, precision_for, target_blueprint
 from moejax.tuner.files import read_table
 from moejax_checkpoints.checkpoint import Checkpoint
 from moejax_checkpoints.drafts import PublishedDraft
@@ -84,7 +83,7 @@ def load(
     checkpoint = open_checkpoint(source, revision)
     precision = precision_for(checkpoint, dtype, quantize, exclude, fold_scales)
     config = with_top_blocks(checkpoint.config, top_blocks)
-    target = Blueprint(functools.partial(Decoder, config), precision, checkpoint.expected, options)
+    target = target_blueprint(checkpoint, config, precision, options)
     drafter = open_draft(draft, config, draft_tokens, draft_layers)
     wanted = max_context, max_batch, cache_bytes
     # By the configs, before anything large is downloaded; and again by the tensors themselves.
@@ -143,7 +142,7 @@ def random(
     precision = precision_for(None, dtype, quantize, exclude, fold_scales)
     options = KernelOptions.parse(activations, kv_cache, backend, read_table(tuning), parallel)
     config = with_top_blocks(presets.preset(preset, layers, first_layer), top_blocks)
-    target = Blueprint(functools.partial(Decoder, config), precision, lambda spec: None, options)
+    target = target_blueprint(None, config, precision, options)
     guesser, read_draft = _locate_draft(
         open_draft(draft, config, draft_tokens, draft_layers), target
     )

@@ -25,6 +25,7 @@ from moejax_models.parallel import Parallel
 from moejax_models.precision import Precision
 from moejax_models.presets import PRESETS
 from moejax_models.sharding import LayoutError
+from moejax_models.step import KernelOptions
 
 
 def open_source(name: str, revision: str | None) -> tuple[Checkpoint | None, ModelConfig]:
@@ -44,6 +45,14 @@ def open_draft(
         raise ArgumentError("draft_layers needs a draft")
     taps = None if layers is None else as_tuple(layers)
     return None if source is None else PublishedDraft(source, target, taps)
+
+
+def target_blueprint(
+    checkpoint: Checkpoint | None, config: ModelConfig, precision: Precision, options: KernelOptions
+) -> Blueprint[Decoder]:
+    """By the config alone. A preset has no checkpoint."""
+    stored = checkpoint.expected if checkpoint else lambda spec: None
+    return Blueprint(functools.partial(Decoder, config), precision, stored, options)
 
 
 def draft_blueprint(drafter: PublishedDraft, target: Blueprint[Decoder]) -> Blueprint[Draft]:

@@ -1,20 +1,24 @@
 """`moejax info`."""
 
-import functools
 from types import SimpleNamespace
 from typing import Annotated, Any
 
 from typer import Argument
 
 from moejax import memory
-from moejax.blueprint import Blueprint
 from moejax.cli import flags
 from moejax.cli.output import write
 from moejax.describe import describe
-from moejax.plan import Plan, draft_blueprint, open_draft, open_source, precision_for
+from moejax.plan import (
+    Plan,
+    draft_blueprint,
+    open_draft,
+    open_source,
+    precision_for,
+    target_blueprint,
+)
 from moejax.tuner.files import read_table
 from moejax_models.config import with_top_blocks
-from moejax_models.decoder import Decoder
 from moejax_models.presets import PRESETS
 from moejax_models.step import KernelOptions
 
@@ -31,12 +35,8 @@ def info(
     )
     checkpoint, config = open_source(model, given.revision)
     config = with_top_blocks(config, given.top_blocks)
-    target = Blueprint(
-        functools.partial(Decoder, config),
-        precision_for(checkpoint, given.dtype, given.quantize, given.exclude, given.fold_scales),
-        checkpoint.expected if checkpoint else lambda spec: None,
-        kernels,
-    )
+    held = given.dtype, given.quantize, given.exclude, given.fold_scales
+    target = target_blueprint(checkpoint, config, precision_for(checkpoint, *held), kernels)
     drafter = open_draft(given.draft, config, given.draft_tokens, given.draft_layers)
     wanted = given.max_context, given.max_batch, given.cache_bytes
     plan = Plan.make(

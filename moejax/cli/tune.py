@@ -1,6 +1,5 @@
 """`moejax tune`."""
 
-import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -11,18 +10,17 @@ from typer import Argument, Option
 
 from moejax.bench.moe import SHAPES
 from moejax.bench.products import weight_specs
-from moejax.blueprint import Blueprint
 from moejax.cli import flags
-from moejax.cli.output import plain, write_rows
+from moejax.cli.output import write_rows
 from moejax.describe import STEP_SIZES
-from moejax.plan import open_source, precision_for
+from moejax.plan import open_source, precision_for, target_blueprint
+from moejax.terminal import plain
 from moejax.tuner import cases, run
 from moejax.tuner.files import read_table
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.gemm.tuning import file_name
 from moejax_kernels.quantized import Weight, fp8_inputs
 from moejax_models.choices import products
-from moejax_models.decoder import Decoder
 from moejax_models.parallel import Parallel
 from moejax_models.presets import PRESETS
 from moejax_models.step import KernelOptions
@@ -63,8 +61,7 @@ def tune(
     else:
         checkpoint, config = open_source(model, revision)
         precision = precision_for(checkpoint, *held)
-        stored = checkpoint.expected if checkpoint else lambda spec: None
-        target = Blueprint(functools.partial(Decoder, config), precision, stored, options)
+        target = target_blueprint(checkpoint, config, precision, options)
         found, specs = list(products(target.share)), target.specs
     precision.check_patterns(specs)
     fp8_inputs([w for weights, _ in found for w in weights], activations)  # Raises if none rounds.

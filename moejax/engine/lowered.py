@@ -7,7 +7,6 @@ one, which shows every change to a model or to the code that runs it.
 
 import functools
 import hashlib
-import importlib.metadata
 import re
 import uuid
 import warnings
@@ -20,6 +19,7 @@ import numpy as np
 from jax.extend import core
 
 import moejax_kernels
+from moejax import files, software
 
 _TRITON_CALL = jax.export.DisabledSafetyCheck.custom_call("triton_kernel_call_ffi")
 
@@ -50,12 +50,11 @@ def call(folder: Path, function: Callable[..., Any], *args: Any) -> Any:
 def _store(path: Path, run: Callable[..., Any], inputs: Any) -> None:
     shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in inputs]
     export = jax.export.export(jax.jit(lambda *a: run(*a)), disabled_checks=[_TRITON_CALL])
-    partial = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         program = export(*shapes).serialize()
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(program)
-        partial.replace(path)
+        with files.replacing(path, uuid.uuid4().hex) as file:
+            file.write(program)
     except (OSError, ValueError, NotImplementedError) as error:  # Such as for a user's callback.
         warnings.warn(f"a program is not kept for later runs: {error!s:.200}", stacklevel=2)
 
@@ -69,14 +68,10 @@ def _surroundings() -> bytes:
 
 
 @functools.cache
-def _software() -> tuple[str, ...]:
+def _software() -> tuple[dict[str, str], str]:
     sources = sorted(Path(moejax_kernels.__file__).parent.rglob("*.py"))
-    found = (
-        next(iter(importlib.metadata.distributions(name=name)), None)
-        for name in ("jax", "jaxlib", "triton", "jax-triton")
-    )
-    versions = (package.version for package in found if package)
-    return *versions, hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
+    return software.versions(), digest.hexdigest()
 
 
 def _digest(value: Any, known: dict[int, bytes]) -> bytes:

@@ -1,9 +1,7 @@
-"""What an evaluation records of the model and the software that ran it."""
+"""What an evaluation records of the model that it ran on."""
 
 import collections
 import dataclasses
-import importlib.metadata
-import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,17 +12,6 @@ from moejax_kernels.quantized import fp8_inputs
 from moejax_models import sizes
 from moejax_models.choices import choices
 from moejax_models.config import ModelConfig
-
-_PACKAGES = (
-    "moejax",
-    "jax",
-    "jaxlib",
-    "flax",
-    "transformers",
-    "tokenizers",
-    "triton",
-    "jax-triton",
-)
 
 
 def model_record(lm: LanguageModel) -> dict[str, Any]:
@@ -45,14 +32,6 @@ def model_record(lm: LanguageModel) -> dict[str, Any]:
         "parallel": dataclasses.asdict(model.options.parallel),
         "max_batch": limits.max_batch,
     }
-
-
-def versions() -> dict[str, str]:
-    """Python's, and those of the packages that can change a result and are installed."""
-    installed = (
-        found for name in _PACKAGES for found in importlib.metadata.distributions(name=name)
-    )
-    return {"python": platform.python_version(), **{d.name: d.version for d in installed}}
 
 
 def dropped_block_share(config: ModelConfig, lengths: Sequence[int]) -> float | None:

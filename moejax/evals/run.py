@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from moejax import software
 from moejax.engine.request import as_tuple
 from moejax.evals import provenance, statistics
 from moejax.evals.evaluation import VERSION, Evaluation
@@ -97,7 +98,7 @@ def run(lm: LanguageModel, name: str, task: Task) -> Evaluation:
     conditions = {
         "model": provenance.model_record(lm),
         "settings": settings,
-        "versions": provenance.versions(),
+        "versions": software.versions(),
     }
     start = time.perf_counter()
     samples = task.run(lm)
