@@ -200,8 +200,9 @@ def test_the_routed_scale_applies_once_and_not_to_the_shared_expert(monkeypatch)
     monkeypatch.setattr(feed_forward, "experts", ones)
     monkeypatch.setattr(feed_forward.Mlp, "__call__", lambda *args: 1)
     moe = load("deepseek-v3", activations="unquantized").model.layers[1].moe
-    out, _ = moe(jax.numpy.ones((1, 144)), step.Step(None, None, KernelOptions()))
-    assert out.item() == pytest.approx(3.5)
+    x = jax.numpy.ones((1, 144))
+    terms, *_ = moe(x, moe.router(x), step.Step(None, np.zeros(1), KernelOptions()))
+    assert sum(terms).item() == pytest.approx(3.5)
 
 
 @pytest.mark.parametrize("name", ["mistral-qscale", "kimi-int4"])

@@ -18,6 +18,7 @@ from moejax_kernels.quantized import format_of
 from moejax_models import sizes
 from moejax_models.decoder import Decoder
 from moejax_models.draft import Draft
+from moejax_models.layers import Stream
 from tests.support import drafts, small, tiny
 from tests.support.errors import refused
 
@@ -69,7 +70,7 @@ def hidden_states(model, tokens, batch):
     """The input of every layer, and the final hidden states."""
     step, streams = model.step(batch, len(tokens)), [model.embedding.look_up(tokens)]
     for layer, cache in zip(model.layers, model.empty_cache(1), strict=True):
-        streams.append(layer(streams[-1], cache, step)[0])
+        streams.append(layer(Stream(streams[-1]), cache, step)[0].value())
     return streams[:-1], model.norm(streams[-1])
 
 
