@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from tests.support.tiny import FIXTURES
+
+nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -42,6 +42,8 @@ def test_it_runs(path):
     (parameters,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", ()))
     parameters.source += TINY
     folders = os.pathsep.join(str(ROOT / name) for name in ("", "checkpoints", "models", "kernels"))
-    client = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": path.parent}})
+    client = nbclient.NotebookClient(
+        notebook, timeout=600, resources={"metadata": {"path": path.parent}}
+    )
     client.execute(env=os.environ | {"PYTHONPATH": folders})
     assert pictures(notebook) == saved

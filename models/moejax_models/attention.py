@@ -10,6 +10,7 @@ from jax import lax
 
 from moejax_kernels import paged_attention, sparse_attention
 from moejax_kernels.heads import Heads, finish_heads
+from moejax_kernels.selection import drop_banned
 from moejax_models.cache import LayerCache, destined, written
 from moejax_models.config import AttentionConfig, ModelConfig
 from moejax_models.indexer import Indexer
@@ -118,6 +119,9 @@ class Attention(nnx.Module):
         if step.edits.blocks is not None:
             pinned = step.edits.blocks.at[:, heads].get(mode="clip")
             blocks = jnp.where((pinned >= 0).any(2, keepdims=True), pinned, blocks)
+            if step.edits.prefer is not None:
+                size = self.indexer.config.selection.block_size
+                blocks = drop_banned(blocks, step.batch, step.edits.prefer, size)
         if not split:
             return blocks, blocks
         empty = jnp.full((len(blocks), config.kv_heads, blocks.shape[2]), -1, jnp.int32)

@@ -139,8 +139,8 @@ def _generate(
             marks.append(time.perf_counter())
 
     engine_of(lm).run(requests, len(requests), on_step=mark)
-    outs = [request.completion() for request in requests]
-    return marks[0] - start, time.perf_counter() - marks[0], outs
+    end = time.perf_counter()  # What follows is per request, and for its prompt's trace too.
+    return marks[0] - start, end - marks[0], [request.completion() for request in requests]
 
 
 def _spread(outs: Sequence[Completion], steps: Sequence[slice]) -> Row:

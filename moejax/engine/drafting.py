@@ -9,8 +9,9 @@ import numpy as np
 
 from moejax.engine import speculation
 from moejax.engine.engine import Engine
+from moejax.engine.flat import FlatModel
 from moejax.engine.scheduler import Running
-from moejax.engine.spmd import FlatModel, new_cache
+from moejax.engine.spmd import new_cache
 from moejax.memory import Limits
 from moejax_models.decoder import Decoder
 from moejax_models.draft import Draft

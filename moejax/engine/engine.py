@@ -13,13 +13,14 @@ import numpy as np
 
 from moejax import progress
 from moejax.engine import programs
+from moejax.engine.flat import FlatModel, Flattener
 from moejax.engine.inputs import bucket, decode_inputs, padded, prefill_inputs
 from moejax.engine.pages import pages_for
 from moejax.engine.probing import Window, file_rows, probe_inputs, probes_of
 from moejax.engine.programs import HEAD_ROWS
 from moejax.engine.request import Request
 from moejax.engine.scheduler import Running, Scheduler
-from moejax.engine.spmd import FlatModel, new_cache
+from moejax.engine.spmd import new_cache
 from moejax.memory import Limits, out_of_memory_named
 from moejax.probes.probe import Probe
 from moejax_kernels import RaggedBatch
@@ -31,7 +32,7 @@ class Engine:
     """Owns a model's cache, which it allocates on first use."""
 
     def __init__(self, model: Decoder, limits: Limits) -> None:
-        self._model: Decoder | None = model
+        self._flatten: Flattener | None = Flattener(model)
         self.limits = limits
         # Weakly, so that the weights of a module that the user replaces are freed.
         self._loaded = [weakref.ref(array) for array in jax.tree.leaves(model)]
@@ -46,9 +47,12 @@ class Engine:
 
     @property
     def model(self) -> Decoder:
-        if self._model is None:
+        return self._open().model
+
+    def _open(self) -> Flattener:
+        if self._flatten is None:
             raise MoejaxError("this model is closed; load it again")
-        return self._model
+        return self._flatten
 
     def close(self) -> None:
         """Frees the cache and the weights that it was given, whoever else still refers to them."""
@@ -58,7 +62,7 @@ class Engine:
             for array in (*jax.tree.leaves(self._cache), *(ref() for ref in self._loaded)):
                 if array is not None:
                     array.delete()
-            self._model = self._cache = None
+            self._flatten = self._cache = None
 
     def generate(self, requests: Sequence[Request], streaming: bool = False) -> None:
         """Fills in every request, with a bar that counts prompts and budgets."""
@@ -146,7 +150,7 @@ class Engine:
                 raise MoejaxError("this model is already running; on_text cannot call it")
             self._busy = True
             try:
-                yield FlatModel.of(self.model)
+                yield self._open()()
             finally:
                 self._busy = False
 

@@ -119,5 +119,6 @@ def _numbers(constant: Any) -> np.ndarray | None:
     if isinstance(constant, jax.Array) and jax.dtypes.issubdtype(
         constant.dtype, jax.dtypes.prng_key
     ):
-        constant = jax.random.key_data(constant)
+        with jax.ensure_compile_time_eval():
+            constant = jax.random.key_data(constant)
     return np.asarray(constant)

@@ -13,12 +13,12 @@ import numpy as np
 from moejax import progress
 from moejax.engine import programs
 from moejax.engine.engine import Engine
+from moejax.engine.flat import FlatModel
 from moejax.engine.inputs import bucket
 from moejax.engine.probing import probes_of
 from moejax.engine.programs import HEAD_ROWS
 from moejax.engine.request import Request, Settings
 from moejax.engine.scheduler import Scheduler
-from moejax.engine.spmd import FlatModel
 from moejax.probes.probe import Probe
 from moejax_kernels.errors import MoejaxError
 

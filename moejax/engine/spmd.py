@@ -10,35 +10,11 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from moejax.engine import lowered
-from moejax_models.decoder import Stack
+from moejax.engine.flat import FlatModel
 from moejax_models.parallel import AXES
 
 # The devices' caches lie end to end. Every other argument and result is the same on all of them.
 _OWN, _SAME = PartitionSpec(AXES), PartitionSpec()
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class FlatModel:
-    """A model taken apart once, since walking its modules at every call takes milliseconds."""
-
-    arrays: list[Any]
-    structure: Any = dataclasses.field(metadata={"static": True})
-    mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})
-    specs: tuple[PartitionSpec, ...] = dataclasses.field(default=(), metadata={"static": True})
-
-    @classmethod
-    def of(cls, model: Stack) -> "FlatModel":
-        arrays, structure = jax.tree.flatten(model)
-        if model.options.parallel.devices == 1:
-            return cls(arrays, structure)
-        mesh = model.norm.weight.get_value().sharding.mesh
-        # The weights of a user's own module are on no mesh, so every device gets them whole.
-        specs = tuple(getattr(getattr(a, "sharding", None), "spec", _SAME) for a in arrays)
-        return cls(arrays, structure, mesh, specs)
-
-    def build(self) -> Any:
-        return jax.tree.unflatten(self.structure, self.arrays)
 
 
 def program(function: Callable[..., Any]) -> Any:
@@ -74,7 +50,9 @@ def new_cache(make: Callable[..., Any], *models: FlatModel) -> Any:
         return make(*(model.build() for model in models))
 
     if models[0].mesh is None:
-        return local(*models)
+        # Placed by name, as a kept program's results are. Otherwise its first call would differ.
+        cache = local(*models)
+        return jax.device_put(cache, jax.tree.leaves(cache)[0].sharding)
     return jax.jit(_on(models[0].mesh, local, list(map(_spec, models)), _OWN))(*models)
 
 

@@ -120,16 +120,16 @@ def test_the_drafts_logits_in_the_loop_are_the_references(tmp_path, patch, kind)
 )
 def test_a_ragged_batch_gives_what_it_does_alone(eagle3, patch, wrong, rates):
     """With sparse attention, greedy and sampled, over a page's end, and with two slots."""
-    prompts, results = [(PROMPT * 2)[:120], [5], PROMPT[:30]], []
+    prompts = [(PROMPT * 2)[:120], [5], PROMPT[:30]]
     alone, lm = (tiny.load("m3", max_batch=2, **more) for more in ({}, {"draft": eagle3}))
-    for settings in ({}, {"temperature": 2.0, "top_p": 0.9}):
-        settings |= {"max_new_tokens": 22, "ignore_eos": True}
-        results.append((settings, alone.generate(prompts, **settings)))
+    greedy = {"max_new_tokens": 22, "ignore_eos": True}
+    random = greedy | {"temperature": 2.0, "top_p": 0.9}
+    wanted = alone.generate(prompts, **greedy)
     # The two runs' requests are told apart by their index, so the second has three more before it.
-    sampled = alone.generate(prompts * 2, **results[1][0])[3:]
-    script(patch, [out.token_ids for out in (*results[0][1], *sampled)], wrong)
-    got = lm.generate(prompts, **results[0][0]) + lm.generate(prompts * 2, **results[1][0])[3:]
-    for out, want in zip(got, results[0][1] + sampled, strict=True):
+    sampled = alone.generate(prompts * 2, **random)[3:]
+    script(patch, [out.token_ids for out in (*wanted, *sampled)], wrong)
+    got = lm.generate(prompts, **greedy) + lm.generate(prompts * 2, **random)[3:]
+    for out, want in zip(got, wanted + sampled, strict=True):
         assert out.token_ids == want.token_ids
         np.testing.assert_allclose(out.logprobs, want.logprobs, atol=2e-4)
         assert rates[0] <= out.acceptance_rate <= rates[1]

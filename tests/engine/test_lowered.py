@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moejax.engine import lowered
+from moejax.engine import lowered, programs
 from tests.support import tiny
 
 X = np.arange(2000, dtype=np.float32)
@@ -47,7 +47,10 @@ def test_generation_from_kept_programs(tmp_path, monkeypatch):
     monkeypatch.setattr(lowered, "cache_folder", lambda: tmp_path)
     for _ in range(2):
         jax.clear_caches()
-        assert lm.generate(prompt, max_new_tokens=5, temperature=1.0) == want
+        lm._engine._cache = None
+        for _ in range(2):  # A new cache and a used one take the same program.
+            assert lm.generate(prompt, max_new_tokens=5, temperature=1.0) == want
+        assert programs.prefill._cache_size() == 1
         assert len(list(tmp_path.iterdir())) == 3
         monkeypatch.setattr(lowered, "_store", None)
     jax.clear_caches()

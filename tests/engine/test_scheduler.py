@@ -90,9 +90,9 @@ def test_shared_prefixes_and_preemption_change_no_result(monkeypatch):
     generate = functools.partial(lm.generate, max_new_tokens=40, temperature=3.0, ignore_eos=True)
     want = [generate([first, [1]])[0], generate([[1], second])[1]]
 
-    def counted(model, cache, tokens, ragged):
+    def counted(model, cache, tokens, ragged, probes):
         counts.append(int(ragged.starts[-1]))
-        return prefill(model, cache, tokens, ragged)
+        return prefill(model, cache, tokens, ragged, probes)
 
     monkeypatch.setattr(programs, "prefill", counted)
     for got, alone in zip(generate([first, second]), want, strict=True):

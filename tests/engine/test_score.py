@@ -29,9 +29,9 @@ def test_each_context_is_prefilled_once(monkeypatch):
     pairs = [(contexts[i], rng.integers(256, size=n).tolist()) for i, n in sizes]
     want, prefill = [plain_sum(lm, *pair) for pair in pairs], programs.prefill
 
-    def counted(model, cache, tokens, ragged):
+    def counted(model, cache, tokens, ragged, probes):
         counts.append(int(ragged.starts[-1]))
-        return prefill(model, cache, tokens, ragged)
+        return prefill(model, cache, tokens, ragged, probes)
 
     monkeypatch.setattr(programs, "prefill", counted)
     np.testing.assert_allclose(lm.score(*zip(*pairs, strict=True)), want, rtol=1e-5)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from moejax.engine import programs
+from moejax.engine.flat import FlatModel
 from moejax.engine.inputs import decode_inputs
-from moejax.engine.spmd import FlatModel
 from moejax_models import presets
 from moejax_models.decoder import Decoder
 from moejax_models.precision import Precision

@@ -64,7 +64,7 @@ def test_a_models_cases():
         presets.preset("qwen3-30b-a3b"), Precision(quantize="nvfp4").abstract, KernelOptions()
     )
     found, left = cases.cases_of(products_of(model), KernelOptions(), [3, 4], None)
-    shapes = {(4096, 2048), (512, 2048), (2048, 4096), (128, 768, 2048)}
+    shapes = {(4096 + 512 + 512, 2048), (2048, 4096), (128, 768, 2048)}
     numerics = Numerics("nvfp4", None)
     assert sorted(found) == sorted(Case(s, 8 if len(s) == 3 else 1, numerics, 4) for s in shapes)
     assert not left

@@ -7,8 +7,8 @@ import pytest
 
 import moejax
 from moejax.engine import programs
+from moejax.engine.flat import FlatModel
 from moejax.engine.inputs import prefill_inputs
-from moejax.engine.spmd import FlatModel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

@@ -10,8 +10,8 @@ import pytest
 
 import moejax
 from moejax.engine import programs
+from moejax.engine.flat import FlatModel
 from moejax.engine.inputs import decode_inputs
-from moejax.engine.spmd import FlatModel
 from moejax_kernels import RaggedBatch
 from moejax_models.probes import Probes, Rules, Tape
 from moejax_models.step import KernelOptions
@@ -69,8 +69,8 @@ def gaps(preset, first_layer, backends=("auto",), **options):
         ("qwen3-30b-a3b", 0, None, "auto"),
         ("gpt-oss-20b", 0, "mxfp4", "auto"),
         ("gpt-oss-20b", 0, None, "auto"),
-        ("minimax-m3", 3, "mxfp8", "auto"),
-        ("mistral-large-3", 3, "fp8-block", "auto"),
+        ("minimax-m3", 3, "mxfp8", "unquantized"),
+        ("mistral-large-3", 3, "fp8-block", "unquantized"),
         ("mistral-large-3", 0, "fp8-block", "unquantized"),
         ("mistral-large-3", 0, None, "auto"),
     ],
@@ -79,10 +79,18 @@ def test_four_layers_give_the_xla_logits(preset, first_layer, quantize, activati
     assert 0 < gaps(preset, first_layer, quantize=quantize, activations=activations) < 2e-2
 
 
-def test_fp8_activations_amplify_any_difference_alike():
-    """Mistral's dense layers carry the gap past 2e-2, even when every product is xla's own."""
+@pytest.mark.parametrize(
+    ("preset", "first_layer", "quantize"),
+    [
+        ("mistral-large-3", 0, "fp8-block"),
+        ("mistral-large-3", 3, "fp8-block"),
+        ("minimax-m3", 3, "mxfp8"),
+    ],
+)
+def test_fp8_activations_amplify_any_difference_alike(preset, first_layer, quantize):
+    """These models' gaps pass 2e-2, so they are held to that of a run whose products are xla's."""
     only_attention = dict.fromkeys(("linear", "routing", "experts", "norm"), "xla")
-    got, control = gaps("mistral-large-3", 0, ("auto", only_attention), quantize="fp8-block")
+    got, control = gaps(preset, first_layer, ("auto", only_attention), quantize=quantize)
     assert got < 1.25 * control
 
 
@@ -94,7 +102,7 @@ def test_the_loop_copies_neither_cache_nor_weights(batch):
     flat, table = FlatModel.of(model), np.zeros((batch, 16), np.int32)
     program = programs.decode.lower(
         flat, cache, slots, table, sampling, stops, np.int32(1)
-    ).compile()
+    ).compile({"xla_gpu_enable_triton_gemm": True})  # As by default. Without, the head is widened.
     memory = program.memory_analysis()
     assert memory.alias_size_in_bytes == size_in_bytes(cache)
     # The scratch is what sampling takes. At batch 1 that is less than the query matrix.

@@ -12,6 +12,7 @@ import pytest
 from moejax import Parallel, placement
 from moejax.blueprint import Blueprint
 from moejax.engine import programs, spmd
+from moejax.engine.flat import FlatModel
 from moejax.engine.inputs import decode_inputs, prefill_inputs
 from moejax_models.decoder import Decoder
 from moejax_models.precision import Precision
@@ -33,7 +34,7 @@ def traced(config, quantize, parallel, tokens):
     model = plan.make(
         lambda s: placement.split_outline(plan.held(s), plan.cuts[s.name], mesh), options
     )
-    flat, table = spmd.FlatModel.of(model), np.zeros((16, 256), np.int32)
+    flat, table = FlatModel.of(model), np.zeros((16, 256), np.int32)
     own = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
     cache = jax.eval_shape(lambda m: spmd.new_cache(lambda share: share.empty_cache(64), m), flat)
     cache = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=own), cache)

@@ -76,12 +76,13 @@ def test_faults_outside_the_layers_and_nan(reference):
     assert (report.verdict, report.layer, "not finite" in report.reason) == ("fault", 2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {"dtype": "bfloat16"},
-        pytest.param({"quantize": "mxfp4"}, marks=slow),
-        pytest.param({"kv_cache": "fp8"}, marks=slow),
+        {"quantize": "mxfp4"},
+        {"kv_cache": "fp8"},
     ],
 )
 def test_the_figures_of_a_variant(options):
@@ -97,6 +98,7 @@ def test_the_figures_of_a_variant(options):
     assert report.pinned_kl < report.kl
 
 
+@pytest.mark.slow
 def test_a_model_equals_itself_and_no_other():
     lm = tiny.load("m3")
     report = moejax.diverge(lm, lm, list(range(96)))

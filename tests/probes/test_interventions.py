@@ -59,6 +59,18 @@ def test_replay_and_bans_on_every_backend(backend):
     assert banned.logprobs != first.logprobs
 
 
+@pytest.mark.slow
+def test_a_ban_outranks_a_replay():
+    lm = tiny.load("m3")
+    first = lm.trace(PROMPT, CHOICES)
+    banned = lm.trace(PROMPT, CHOICES, intervention=Intervention(replay=first, ban_blocks=[0]))
+    later = slice(first.block_size, None)
+    for layer, blocks in first.blocks.items():
+        assert 0 in blocks[later]
+        for got, was in zip(*(t.blocks[layer][later, 0] for t in (banned, first)), strict=True):
+            assert set(got) - {-1} == set(was) - {0, -1}
+
+
 def test_a_ban_equals_a_bias_that_no_score_outweighs():
     lm, edited = (
         tiny.load("m3"),
@@ -106,6 +118,7 @@ def test_forced_and_banned_blocks():
         assert (blocks[32:] >= 0).all()  # Others take the banned ones' places.
 
 
+@pytest.mark.slow
 def test_requests_keep_their_own_interventions_through_generation():
     """They share a prompt, so a page that one of them wrote must not serve another."""
     lm, prompt = tiny.load("m3"), PROMPT + PROMPT[:40]
@@ -121,6 +134,7 @@ def test_requests_keep_their_own_interventions_through_generation():
     assert len({tuple(out.logprobs) for out in outs}) == 3
 
 
+@pytest.mark.slow
 def test_replay_pins_its_positions_and_no_later_ones():
     lm = tiny.load("m3")
     other, asked = lm.trace(PROMPT[::-1][:60], CHOICES), Intervention(ban_experts=[4])
@@ -154,6 +168,7 @@ def test_a_sweep_over_32_masks_compiles_once(rng, caplog):
     assert len(results) == 32
 
 
+@pytest.mark.slow
 def test_an_eval_takes_one_and_names_it(tmp_path):
     (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog.")
     lm, asked = tiny.load("granite"), Intervention(top_k=1)

@@ -41,9 +41,8 @@ class Muted(nnx.Module):
         return out * 0, cache
 
 
-@pytest.mark.parametrize(
-    "parallel", [None, pytest.param(moejax.Parallel(tensor=2), marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", [None, moejax.Parallel(tensor=2)])
 def test_a_router_of_ones_own(parallel):
     lm, settings = fresh(parallel=parallel), {"max_new_tokens": 8, "ignore_eos": True}
     want = lm.generate(PROMPT, **settings, intervention=Intervention(ban_experts={1: [2]}))
@@ -62,6 +61,7 @@ def test_a_router_may_choose_for_itself(tmp_path):
         lm.save(tmp_path / "saved")
 
 
+@pytest.mark.slow
 def test_an_attention_of_ones_own():
     lm, zeroed = fresh(), fresh()
     lm.model.layers[0].attention = Muted(lm.model.layers[0].attention)
@@ -75,6 +75,7 @@ def loss(model, inputs):
     return -jax.nn.log_softmax(model.forward(inputs))[np.arange(139), PROMPT[1:]].mean()
 
 
+@pytest.mark.slow
 def test_forward_gives_transformers_logits():
     want, model = tiny.expected("m3"), tiny.load("m3").model
     np.testing.assert_allclose(model.forward(want["prompt"]), want["logits"][:150], atol=1e-3)
@@ -102,12 +103,10 @@ def test_gradients_against_torch():
         np.testing.assert_allclose(ours.weight.get_value(), theirs.grad, rtol=1e-2, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    [
-        "minimax-m3",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("gpt-oss-20b", "deepseek-v3")),
-    ],
+    ["minimax-m3", "gpt-oss-20b", "deepseek-v3"],
 )
 def test_gradients_against_finite_differences(rng, name):
     """The step is small enough, and the sequence short enough, that no choice flips."""

@@ -9,8 +9,8 @@ import pytest
 import moejax
 from moejax import Intervention, Record
 from moejax.engine import programs
+from moejax.engine.flat import FlatModel
 from moejax.engine.inputs import decode_inputs
-from moejax.engine.spmd import FlatModel
 from tests.support import arrays, drafts, small, tiny
 from tests.support.errors import refused
 from tests.support.granite import GRANITE, TEXT
@@ -95,6 +95,7 @@ def test_blocks_are_positions_in_the_sequence():
     assert (trace.blocks[2][:, 0] != trace.blocks[2][:, 1]).any()
 
 
+@pytest.mark.slow
 def test_generation_records_what_a_forward_pass_does(monkeypatch):
     """With shared prefixes, chunks, several trips, slots that are reused, and preemption."""
     lm = tiny.load("m3", cache_bytes=4 * tiny.load("m3")._engine.limits.page_bytes, max_batch=2)
@@ -161,6 +162,7 @@ def test_bad_records(record, message):
         tiny.load("granite").trace([1], record)
 
 
+@pytest.mark.slow
 def test_closing_frees_the_weights_and_the_cache(tmp_path):
     gc.collect()
     before = sum(array.nbytes for array in jax.live_arrays())

@@ -112,13 +112,17 @@ def select_blocks(
         scores = score(q, keys, part, size)
         if prefer is None:
             return top_blocks(scores, part, selection, backend=backend)
-        sequence, position = (a[:, None, None] for a in locate(part, len(q)))
-        wish = prefer[sequence[..., 0]]
+        wish = prefer[locate(part, len(q))[0]][:, None]
         scores = jnp.where(wish == 0, scores, jnp.where(wish > 0, jnp.inf, -jnp.inf))
-        blocks = top_blocks(scores, part, selection, backend=backend)
-        return jnp.where((prefer[sequence, blocks] < 0) & (blocks != position // size), -1, blocks)
+        return drop_banned(top_blocks(scores, part, selection, backend=backend), part, prefer, size)
 
     return in_chunks(select, batch, q)
+
+
+def drop_banned(blocks: jax.Array, batch: RaggedBatch, prefer: jax.Array, size: int) -> jax.Array:
+    """`blocks` [T, heads, k] with -1 for those that `prefer` bans, but for a query's own."""
+    sequence, position = (a[:, None, None] for a in locate(batch, len(blocks)))
+    return jnp.where((prefer[sequence, blocks] < 0) & (blocks != position // size), -1, blocks)
 
 
 def choose_scoring(
