@@ -8,7 +8,8 @@ from flax import nnx
 
 import moejax
 from moejax import Intervention, Record
-from tests.support import small, tiny
+from moejax_kernels import dequantize, experts, linear
+from tests.support import arrays, small, tiny
 from tests.support.errors import refused
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -119,12 +120,29 @@ def test_gradients_against_finite_differences(rng, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options", [{"dtype": "bfloat16"}, {"quantize": "fp8-block", "kv_cache": "fp8"}]
-)
-def test_rounding_passes_gradients_on(options):
-    """A cache of bits, or a cast to FP8, would lose them without a word."""
-    models = [fresh(**own).model for own in (options, {})]
+def test_bfloat16_passes_gradients_on():
+    """A cache of bits would lose them without a word."""
+    models = [fresh(**own).model for own in ({"dtype": "bfloat16"}, {})]
     got, want = (np.float32(jax.grad(loss, 1)(m, m.embed(PROMPT))).ravel() for m in models)
     assert np.corrcoef(got, want)[0, 1] > 0.8
     assert np.linalg.norm(got) == pytest.approx(np.linalg.norm(want), rel=0.2)
+
+
+def test_rounding_to_fp8_passes_gradients_on(rng):
+    x, outer = (arrays.tokens(rng, 5, 128, "float32") for _ in range(2))
+    matrices = [arrays.weight(rng, (2, 128, 128), "fp8-block") for _ in range(3)]
+    ids, weights = jnp.tile(jnp.arange(2), (5, 1)), jnp.full((5, 2), 0.5)
+    gate, up, down = map(dequantize, matrices)
+
+    def plain(x):
+        middle = jax.nn.silu(x @ gate.mT) * (x @ up.mT)
+        return (middle @ down.mT).mean(0)
+
+    def rounded(x):
+        return experts(x, ids, weights, *matrices, activations="fp8", backend="xla")
+
+    got, want = (jax.vjp(function, x)[1](outer)[0] for function in (rounded, plain))
+    assert 0 < arrays.error(got, want) < 0.06  # The slopes are taken at inputs that are 3% off.
+    one = jax.tree.map(lambda a: a[0], matrices[0])
+    got = jax.vjp(lambda x: linear(x, one, activations="fp8", backend="xla"), x)[1](outer)[0]
+    assert arrays.error(got, outer @ gate[0]) < 1e-5
