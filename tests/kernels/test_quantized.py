@@ -30,7 +30,7 @@ def test_a_zero_block_gives_zeros():
 def test_rounding_survives_compilation():
     x = jnp.zeros((1, 128)).at[0, :2].set(jnp.array([300, 448]))
     for rounded in (
-        jax.jit(lambda x: round_activations(x, BLOCK))(x),
+        jax.jit(round_activations)(x, jax.tree.map(jnp.ones_like, BLOCK)),
         jax.jit(lambda w: dequantize(quantize(w)))(x),
     ):
         assert rounded[0, 0] == pytest.approx(288)

@@ -143,16 +143,22 @@ def _run_grid(kernel, grid, arrays, constants):
 
     builder = interpreter.InterpreterBuilder
 
-    def load(self, pointers, mask, *rest, real=builder.create_masked_load):
+    def as_bool(mask):
         """Triton 3.9's interpreter spreads a scalar mask into integers, and then refuses those."""
-        return real(
-            self, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *rest
-        )
+        return interpreter.TensorHandle(mask.data.astype(bool), tl.int1)
+
+    def load(self, pointers, mask, *rest, real=builder.create_masked_load):
+        return real(self, pointers, as_bool(mask), *rest)
+
+    def store(self, pointers, value, mask, *rest, real=builder.create_masked_store):
+        return real(self, pointers, value, as_bool(mask), *rest)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(type(kernel), "__call__", call_helper))
         stack.enter_context(
-            mock.patch.multiple(builder, create_masked_load=load, **_narrow_floats())
+            mock.patch.multiple(
+                builder, create_masked_load=load, create_masked_store=store, **_narrow_floats()
+            )
         )
         for function in (kernel, tl.sum):  # The second brings in what Triton's own helpers use.
             stack.callback(interpreter._patch_lang(function.fn).restore)
