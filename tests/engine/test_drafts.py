@@ -113,9 +113,10 @@ def test_the_drafts_logits_in_the_loop_are_the_references(tmp_path, patch, kind)
     np.testing.assert_allclose(seen, expected, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrong", "rates"),
-    [slow(range(99), (0, 0)), ({2, 3, 7, 9, 16, 17, 18}, (0.2, 0.8)), slow((), (1, 1))],
+    [(range(99), (0, 0)), ({2, 3, 7, 9, 16, 17, 18}, (0.2, 0.8)), ((), (1, 1))],
     ids=["never", "sometimes", "always"],
 )
 def test_a_ragged_batch_gives_what_it_does_alone(eagle3, patch, wrong, rates):
