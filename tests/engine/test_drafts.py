@@ -151,7 +151,7 @@ def test_a_stop_token_inside_an_accepted_draft_ends_the_output(eagle3, patch):
     )
     out = lm.generate(PROMPT, **settings, stop_token_ids=[tokens[2]])
     assert (out.token_ids, out.finish_reason) == (tokens[:3], "stop")
-    assert trips[0][0].drafted[:, 0].tolist()[:2] == [3, 0]  # The device stopped, too.
+    assert trips[0].drafted[:, 0].tolist()[:2] == [3, 0]  # The device stopped, too.
 
 
 @pytest.mark.slow
