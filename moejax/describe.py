@@ -8,7 +8,7 @@ from typing import Any
 
 from moejax import memory
 from moejax.memory import show_bytes
-from moejax.plan import Plan
+from moejax.plan import ModelPlan
 from moejax_kernels.quantized import format_of, fp8_inputs
 from moejax_models import sizes
 from moejax_models.cache import PAGE_SIZE
@@ -28,12 +28,12 @@ class _Text(str):
         return str(self)
 
 
-def describe(name: str, plan: Plan) -> str:
+def describe(name: str, plan: ModelPlan) -> str:
     lines = [f"{label:<12} {value}" for label, value in rows(name, plan)]
     return _Text("\n".join([*lines, "Backends", *_backends(plan.shares, plan.limits.max_context)]))
 
 
-def rows(name: str, plan: Plan) -> list[tuple[str, str]]:
+def rows(name: str, plan: ModelPlan) -> list[tuple[str, str]]:
     """All but the backends, each with its label."""
     model, limits, parallel = plan.target.whole, plan.limits, plan.target.options.parallel
     each, held = (
@@ -92,7 +92,7 @@ def _layer(layer: LayerConfig) -> str:
     return f"{heads}; an MLP of width {mlp.width:,}"
 
 
-def _layout(plan: Plan) -> Iterator[tuple[str, str]]:
+def _layout(plan: ModelPlan) -> Iterator[tuple[str, str]]:
     """What each device holds, padding included."""
     share = plan.target.share
     if share.options.parallel.devices == 1:

@@ -12,7 +12,7 @@ from moejax import describe, display, progress, prompts
 from moejax.engine import scoring
 from moejax.engine.engine import Engine
 from moejax.engine.request import Request, Settings, as_tuple
-from moejax.plan import Plan
+from moejax.plan import ModelPlan
 from moejax.probes.intervention import Intervention, summary
 from moejax.probes.probe import Probe, make_probes
 from moejax.prompts import Prompt
@@ -38,7 +38,7 @@ class LanguageModel:
     def __init__(
         self,
         name: str,
-        plan: Plan,
+        plan: ModelPlan,
         engine: Engine,
         tokenizer: Tokenizer | None = None,
         eos_token_ids: Sequence[int] = (),
@@ -260,7 +260,7 @@ def engine_of(lm: LanguageModel) -> Engine:
     return lm._engine
 
 
-def plan_of(lm: LanguageModel) -> Plan:
+def plan_of(lm: LanguageModel) -> ModelPlan:
     return lm._plan
 
 

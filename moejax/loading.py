@@ -8,7 +8,7 @@ from moejax.blueprint import Blueprint, M, Reader
 from moejax.engine.drafting import DraftingEngine
 from moejax.engine.engine import Engine
 from moejax.language_model import LanguageModel
-from moejax.plan import Plan, draft_blueprint, open_draft, precision_for, target_blueprint
+from moejax.plan import ModelPlan, draft_blueprint, open_draft, precision_for, target_blueprint
 from moejax.tuner.files import read_table
 from moejax_checkpoints.checkpoint import Checkpoint
 from moejax_checkpoints.drafts import PublishedDraft
@@ -87,13 +87,13 @@ def load(
     drafter = open_draft(draft, config, draft_tokens, draft_layers)
     wanted = max_context, max_batch, cache_bytes
     # By the configs, before anything large is downloaded; and again by the tensors themselves.
-    Plan.make(target, draft_blueprint(drafter, target) if drafter else None, wanted)
+    ModelPlan.make(target, draft_blueprint(drafter, target) if drafter else None, wanted)
     eos_token_ids, tokenizer = checkpoint.eos_token_ids(), checkpoint.tokenizer(trust_remote_code)
     if not eos_token_ids and tokenizer is not None and tokenizer.eos_token_id is not None:
         eos_token_ids = [tokenizer.eos_token_id]
     guesser, read_draft = _locate_draft(drafter, target)
     target, read = _locate(checkpoint, target)
-    plan = Plan.make(target, guesser, wanted)
+    plan = ModelPlan.make(target, guesser, wanted)
     engine = _engine(plan, target.build("Loading weights", read), read_draft, draft_tokens)
     origin = {
         "commit": checkpoint.files.commit,
@@ -146,7 +146,7 @@ def random(
     guesser, read_draft = _locate_draft(
         open_draft(draft, config, draft_tokens, draft_layers), target
     )
-    plan = Plan.make(target, guesser, (max_context, max_batch, cache_bytes))
+    plan = ModelPlan.make(target, guesser, (max_context, max_batch, cache_bytes))
     model = target.build(
         "Drawing weights", lambda spec, region: take(random_weight(spec, precision, seed), region)
     )
@@ -173,7 +173,7 @@ def _locate_draft(
     return _locate(drafter, draft_blueprint(drafter, target))
 
 
-def _engine(plan: Plan, model: Decoder, read_draft: Reader | None, draft_tokens: int) -> Engine:
+def _engine(plan: ModelPlan, model: Decoder, read_draft: Reader | None, draft_tokens: int) -> Engine:
     if plan.draft is None or read_draft is None:
         return Engine(model, plan.limits)
     draft = plan.draft.build("Loading the draft", read_draft)

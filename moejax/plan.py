@@ -82,7 +82,7 @@ def precision_for(
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class ModelPlan:
     """A model and any draft as shapes alone, and their limits on each device."""
 
     target: Blueprint[Decoder]
@@ -96,7 +96,7 @@ class Plan:
         draft: Blueprint[Draft] | None,
         wanted: tuple[int | None, int | None, int | None],
         here: bool = True,
-    ) -> "Plan":
+    ) -> "ModelPlan":
         """`wanted` is `plan_limits`'s arguments. With `here`, JAX's own devices must hold it."""
         target.precision.check_patterns(target.specs)
         # Raises if nothing could round.

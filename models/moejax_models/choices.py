@@ -16,16 +16,16 @@ from moejax_models.config import AttentionConfig
 from moejax_models.decoder import Stack
 from moejax_models.feed_forward import Moe
 from moejax_models.latent import LatentAttention
-from moejax_models.layers import Linear, alike
+from moejax_models.layers import Linear
 
 
 def products(model: Stack) -> Iterator[tuple[Sequence[Weight], int]]:
     """Linear weights that share an input, or a layer's gate, up and down; and a token's choices."""
     joined = set[int]()
     for path, module in reversed(list(nnx.iter_modules(model))):  # Parents first.
-        for run in alike(getattr(module, "projections", ()), model.options):
-            joined.update(map(id, run))
-            yield [linear.weight.get_value() for linear in run], 1
+        if projections := getattr(module, "projections", ()):
+            joined.update(map(id, projections))
+            yield [linear.weight.get_value() for linear in projections], 1
         if isinstance(module, Linear) and id(module) not in joined and path[-1] != "kv_up":
             yield [module.weight.get_value()], 1  # But for that one, which is absorbed.
         elif isinstance(module, Moe):
@@ -40,8 +40,8 @@ def choices(model: Stack, tokens: int, context: int) -> Iterator[tuple[str, Choi
     options, dtype = model.options, jnp.dtype(model.dtype)
     for weights, top_k in products(model):
         operation = "linear" if len(weights[0].shape) == 2 else "experts"
-        rounding, backend = options.rounding(weights), getattr(options, operation)
         for group in launches(weights, tokens):
+            rounding, backend = options.rounding(group), getattr(options, operation)
             choice, _ = choose(group, tokens, top_k, dtype, rounding, backend, options.tuning)
             for weight in group if operation == "linear" else group[:1]:
                 yield f"{operation} {_label(weight)}", choice

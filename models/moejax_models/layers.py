@@ -1,7 +1,6 @@
 """The small modules that attention and the feed-forwards are made of."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,27 +76,11 @@ class Linear(nnx.Module):
 
 def project(x: jax.Array, modules: Sequence[Linear], step: Step) -> list[Columns]:
     """What each of several makes of x [T, inputs], in as few launches as they allow."""
-    outs, options = list[Columns](), step.options
-    for run in alike(modules, options):
-        weights, biases = zip(*map(_arrays, run), strict=True)
-        outs += linears(
-            x,
-            weights,
-            biases,
-            activations=options.rounding(weights),
-            backend=options.linear,
-            tuning=options.tuning,
-        )
-    return outs
-
-
-def alike(modules: Sequence[Linear], options: KernelOptions) -> list[list[Linear]]:
-    """Cuts them into runs that are all quantized or not, and all biased or not."""
-
-    def kind(module: Linear) -> tuple[str, bool]:
-        return options.rounding([module.weight.get_value()]), module.bias is None
-
-    return [list(run) for _, run in itertools.groupby(modules, kind)]
+    (weights, biases), options = zip(*map(_arrays, modules), strict=True), step.options
+    rounding = options.rounding(weights)
+    return linears(
+        x, weights, biases, activations=rounding, backend=options.linear, tuning=options.tuning
+    )
 
 
 class PartialLinear(Linear):

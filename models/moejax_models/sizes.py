@@ -43,6 +43,11 @@ def weight_bytes_read(model: Decoder, tokens: int) -> int:
     return size_in_bytes(model) - round(idle) - embedding
 
 
+def chosen_share(experts: int, top_k: int, tokens: int) -> float:
+    """The expected share of the experts that some token takes, if they route uniformly."""
+    return 1 - (1 - top_k / experts) ** tokens
+
+
 def cache_bytes_read(model: Stack, context: int) -> int:
     """The bytes of cache that a token needs at the end of `context` tokens."""
     total = 0
@@ -63,4 +68,4 @@ def _moes(model: nnx.Module) -> list[Moe]:
 
 
 def _idle_share(moe: Moe, tokens: int) -> float:
-    return (1 - moe.config.routing.top_k / moe.config.experts) ** tokens
+    return 1 - chosen_share(moe.config.experts, moe.config.routing.top_k, tokens)

@@ -16,7 +16,7 @@ from moejax.completion import Completion
 from moejax.engine.engine import Engine
 from moejax.engine.request import Request, Settings
 from moejax.language_model import LanguageModel, engine_of, plan_of, probes_for
-from moejax.plan import Plan
+from moejax.plan import ModelPlan
 from moejax.tuner.files import read_table
 from moejax_kernels.errors import check_choice, check_integer
 from moejax_kernels.rounding import TARGETS
@@ -59,7 +59,7 @@ def run(
     if one_share:
         options = KernelOptions.parse("auto", "auto", backend, read_table(tuning), parallel)
         make = functools.partial(Decoder, presets.preset(preset, layers, first_layer))
-        plan = Plan.make(shares.first_share(make, precision, options), None, (*wanted, None))
+        plan = ModelPlan.make(shares.first_share(make, precision, options), None, (*wanted, None))
         lm = LanguageModel(preset, plan, Engine(shares.draw(plan.target), plan.limits))
     else:
         lm = loading.random(
@@ -146,8 +146,8 @@ def _generate(
 def _spread(outs: Sequence[Completion], steps: Sequence[slice]) -> Row:
     """The experts that a step read, over those that uniform routing would."""
     traces = [out.trace for out in outs if out.trace]
-    count, shares = traces[0].expert_count or 1, []
+    count, ratios = traces[0].expert_count or 1, []
     for layer, step in itertools.product(traces[0].experts, steps):
         ids = np.concatenate([trace.experts[layer][step] for trace in traces])
-        shares.append(len(np.unique(ids)) / count / (1 - (1 - ids.shape[1] / count) ** len(ids)))
-    return {"expert_spread": round(statistics.mean(shares), 3)}
+        ratios.append(len(np.unique(ids)) / count / sizes.chosen_share(count, ids.shape[1], len(ids)))
+    return {"expert_spread": round(statistics.mean(ratios), 3)}

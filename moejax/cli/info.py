@@ -10,7 +10,7 @@ from moejax.cli import flags
 from moejax.cli.output import write
 from moejax.describe import describe
 from moejax.plan import (
-    Plan,
+    ModelPlan,
     draft_blueprint,
     open_draft,
     open_source,
@@ -39,7 +39,7 @@ def info(
     target = target_blueprint(checkpoint, config, precision_for(checkpoint, *held), kernels)
     drafter = open_draft(given.draft, config, given.draft_tokens, given.draft_layers)
     wanted = given.max_context, given.max_batch, given.cache_bytes
-    plan = Plan.make(
+    plan = ModelPlan.make(
         target, draft_blueprint(drafter, target) if drafter else None, wanted, here=False
     )
     write(describe(model, plan) + "\n")

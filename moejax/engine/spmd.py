@@ -31,13 +31,13 @@ def program(function: Callable[..., Any]) -> Any:
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
-        specs = [
-            _OWN if name == "cache" else _spec(a) for name, a in zip(names, args, strict=False)
-        ]
-        if args[0].mesh is None and (folder := lowered.cache_folder()):
+        if args[0].mesh is not None:
+            specs = [_OWN if n == "cache" else _spec(a) for n, a in zip(names, args, strict=False)]
+            cache, results = _on(args[0].mesh, local, specs, (_OWN, _SAME))(*args)
+        elif folder := lowered.cache_folder():
             cache, results = lowered.call(folder, local, *args)
         else:
-            cache, results = _on(args[0].mesh, local, specs, (_OWN, _SAME))(*args)
+            cache, results = local(*args)
         return (cache, *results) if cached else results
 
     return jax.jit(run, donate_argnames=["cache"] if cached else [])
@@ -60,9 +60,7 @@ def _spec(arg: Any) -> Any:
     return dataclasses.replace(arg, arrays=list(arg.specs)) if isinstance(arg, FlatModel) else _SAME
 
 
-def _on(mesh: Mesh | None, function: Callable[..., Any], inputs: list[Any], outputs: Any) -> Any:
-    if mesh is None:
-        return function
+def _on(mesh: Mesh, function: Callable[..., Any], inputs: list[Any], outputs: Any) -> Any:
     # The kernels' calls do not say how their results vary over the mesh, so that is not checked.
     return jax.shard_map(
         function, mesh=mesh, in_specs=tuple(inputs), out_specs=outputs, check_vma=False

@@ -29,7 +29,7 @@ def cases_of(
         if only not in (None, "linear" if len(weights[0].shape) == 2 else "experts"):
             continue
         for count, group in ((n, group) for n in tokens for group in launches(weights, n)):
-            fp8 = fp8_inputs(group, options.rounding(weights))
+            fp8 = fp8_inputs(group, options.rounding(group))
             if obstacle := gemm.obstacles(jnp.dtype(jnp.bfloat16), group, fp8)["triton"]:
                 left.append(f"{'x'.join(map(str, group[0].shape))} stays on xla: {obstacle}")
             else:

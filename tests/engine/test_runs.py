@@ -9,7 +9,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from moejax.engine.scheduler import Scheduler
 
 import jax
 import pytest
@@ -213,8 +215,15 @@ def test_a_version_1_run_resumes(run, tmp_path):
 
 @pytest.mark.slow
 def test_ten_times_the_prompts_need_no_more_device_memory_or_host_time_each(run, monkeypatch):
-    """The host's time is this thread's; XLA computes on others."""
-    held, add = [], results.Results.add
+    """The host's time is this thread's, and the helper's that reads ahead. XLA has others."""
+    held, add, helped, draw = [], results.Results.add, [], Scheduler.draw
+
+    def timed(*args):
+        start = time.thread_time()
+        drawn = draw(*args)
+        if threading.current_thread() is not threading.main_thread():
+            helped.append(time.thread_time() - start)
+        return drawn
 
     def measured(self, key, fields):
         if key[0] % 50 == 0:
@@ -224,13 +233,16 @@ def test_ten_times_the_prompts_need_no_more_device_memory_or_host_time_each(run,
     def measure(count):
         run.out.unlink(missing_ok=True)
         held.clear()
+        helped.clear()
         gc.collect()
         start = time.thread_time()
         output = run("".join(f"Prompt {n:05}\n" for n in range(count)), name="in.txt")
         assert output.count(b"\n") == count
-        return max(held), (time.thread_time() - start) / count
+        assert helped
+        return max(held), (time.thread_time() - start + sum(helped)) / count
 
     monkeypatch.setattr(results.Results, "add", measured)
+    monkeypatch.setattr(Scheduler, "draw", timed)
     _, few, many = measure(10), measure(400), measure(4000)
     for count, (memory, seconds) in ((400, few), (4000, many)):
         print(f"{count} prompts: {memory:,} bytes on the device, {seconds * 1e3:.2f} ms each")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from moejax_checkpoints.names import NameTable, Stored
 from moejax_checkpoints.settings import Settings
-from moejax_kernels import Routing
+from moejax_kernels import Routing, Swiglu
 from moejax_models.config import (
     AttentionConfig,
     LatentConfig,
@@ -47,6 +47,7 @@ def in_layer(table: dict[str, str | Stored], layers: str = "model.layers") -> di
     }
 
 
+MATRICES = ("gate", "up", "down")
 NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
 NAMES = {
     "embedding": Stored("model.embed_tokens.weight"),
@@ -58,7 +59,7 @@ NAMES = {
         "mlp_norm": "post_attention_layernorm",
         **{f"attention.{x}": f"self_attn.{x}_proj" for x in "qkvo"},
         **{f"attention.{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
-        **{f"mlp.{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
+        **{f"mlp.{x}": f"mlp.{x}_proj" for x in MATRICES},
     }
 )
 
@@ -159,6 +160,12 @@ def moe(settings: Settings, experts_key: str, width_key: str, *, renormalize: bo
         raise settings.error("num_experts_per_tok", f"more than the {experts} experts")
     routing = Routing(top_k=top_k, renormalize=renormalize)
     return MoeConfig(experts=experts, width=settings.count(width_key), routing=routing)
+
+
+def clamped_swiglu(settings: Settings) -> Swiglu:
+    """gpt-oss's activation, which MiniMax-M3 has too."""
+    alpha, limit = settings.number("swiglu_alpha", 1.702), settings.number("swiglu_limit", 7)
+    return Swiglu(alpha=alpha, limit=limit, offset=1.0)
 
 
 def refuse_variants(settings: Settings) -> None:

@@ -69,7 +69,6 @@ def _moe(settings: Settings, v2: bool) -> MoeConfig:
     )
 
 
-_MATRICES = ("gate", "up", "down")
 NAMES = common.NAMES | common.in_layer(
     {
         "attention.q_down": "self_attn.q_a_proj",
@@ -80,8 +79,8 @@ NAMES = common.NAMES | common.in_layer(
         "attention.kv_up": "self_attn.kv_b_proj",
         "moe.router": "mlp.gate",
         "moe.selection_bias": Stored("mlp.gate.e_score_correction_bias"),
-        **{f"moe.experts.{x}": f"mlp.experts.{{expert}}.{x}_proj" for x in _MATRICES},
-        **{f"moe.shared.{x}": f"mlp.shared_experts.{x}_proj" for x in _MATRICES},
+        **{f"moe.experts.{x}": f"mlp.experts.{{expert}}.{x}_proj" for x in common.MATRICES},
+        **{f"moe.shared.{x}": f"mlp.shared_experts.{x}_proj" for x in common.MATRICES},
     }
 )
 

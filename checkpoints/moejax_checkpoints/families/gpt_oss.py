@@ -21,11 +21,7 @@ def translate(settings: Settings) -> ModelConfig:
     sliding = dataclasses.replace(full, window=settings.count("sliding_window"))
     moe = dataclasses.replace(
         common.moe(settings, "num_local_experts", "intermediate_size", renormalize=True),
-        swiglu=Swiglu(
-            alpha=settings.number("swiglu_alpha", 1.702),
-            limit=settings.number("swiglu_limit", 7),
-            offset=1.0,
-        ),
+        swiglu=common.clamped_swiglu(settings),
         bias=True,
     )
     count = settings.count("num_hidden_layers")

@@ -29,11 +29,7 @@ def translate(settings: Settings) -> ModelConfig:
 
     dense = common.attention(settings, qk_norm=True, partial_rope=True)
     indexer = _indexer(settings, sparse, dense.kv_heads, dense.rotary_dim or dense.head_dim)
-    swiglu = Swiglu(
-        alpha=settings.number("swiglu_alpha", 1.702),
-        limit=settings.number("swiglu_limit", 7),
-        offset=1.0,
-    )
+    swiglu = common.clamped_swiglu(settings)
     moe = common.moe(settings, "num_local_experts", "intermediate_size", renormalize=True)
     scale = settings.number("routed_scaling_factor", 2)
     moe = dataclasses.replace(
@@ -122,7 +118,7 @@ NAMES = common.NAMES | common.in_layer(
         **{
             f"moe.experts.{x}": f"{_MOE}.experts.{{expert}}.{w}" for x, w in common.NUMBERED.items()
         },
-        **{f"moe.shared.{x}": f"{_MOE}.shared_experts.{x}_proj" for x in common.NUMBERED},
+        **{f"moe.shared.{x}": f"{_MOE}.shared_experts.{x}_proj" for x in common.MATRICES},
     }
 )
 

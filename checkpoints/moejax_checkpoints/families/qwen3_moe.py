@@ -30,7 +30,7 @@ def translate(settings: Settings) -> ModelConfig:
 NAMES = common.NAMES | common.in_layer(
     {
         "moe.router": "mlp.gate",
-        **{f"moe.experts.{x}": f"mlp.experts.{{expert}}.{x}_proj" for x in ("gate", "up", "down")},
+        **{f"moe.experts.{x}": f"mlp.experts.{{expert}}.{x}_proj" for x in common.MATRICES},
     }
 )
 

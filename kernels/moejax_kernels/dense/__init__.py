@@ -56,9 +56,9 @@ def linears(
     x: jax.Array, weights: Sequence[Weight], biases: Sequence[jax.Array | None], *,
     activations: str, backend: str, tuning: TuningTable | None,
 ) -> list[Columns]:  # fmt: skip
-    """`linear` plus a bias [N] for each weight, in one launch if the rows are few.
+    """`linear` plus a bias [N] for each weight, in as few launches as they allow.
 
-    All the weights have a bias, or none has.
+    All the weights have a bias, or none has. Any that is not quantized takes `x` unrounded.
     """
     for weight in weights:
         check_weight("weight", weight, x.dtype)
@@ -66,11 +66,12 @@ def linears(
             raise ArgumentError(
                 f"linear takes x [T, K] and weight [N, K]; got {x.shape} and {weight.shape}"
             )
-    outs: list[Columns] = []
+    outs, rounds = list[Columns](), fp8_inputs(weights, activations)
     for group in launches(weights, len(x)):
-        _, plan = choose(group, len(x), 1, x.dtype, activations, backend, tuning)
+        fp8, own = rounds[len(outs)], biases[len(outs) :][: len(group)]
+        rounding = "fp8" if fp8 else "unquantized"
+        _, plan = choose(group, len(x), 1, x.dtype, rounding, backend, tuning)
         run = importlib.import_module(f"{__name__}.{plan.backend}").linear
-        fp8, own = fp8_inputs(group, activations)[0], biases[len(outs) :][: len(group)]
         if plan.backend == "triton":
             joint, sizes = run(x, group, own, fp8, plan), [weight.shape[0] for weight in group]
             starts = itertools.accumulate(sizes, initial=0)

@@ -1,5 +1,6 @@
 """Picks the backend and the plan for a product: by the caller's table, the shipped one, or rule."""
 
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -17,18 +18,27 @@ _MOSAIC_TOKENS = 64  # Of a linear product: the most that Triton's one tile hold
 _JOINED_TOKENS = 128  # Up to here, one weight's tiles are too few to fill the GPU.
 
 
-def launches(weights: Sequence[Weight], tokens: int) -> list[Sequence[Weight]]:
-    """Linear weights that share an input, as one group if a Triton launch can take them all.
+def launches(weights: Sequence[Weight], tokens: int) -> list[list[Weight]]:
+    """Cuts linear weights that share an input into runs, each of which a Triton launch can take.
 
-    The experts' matrices are always one group.
+    The experts' matrices are always one run.
     """
-    if len((first := weights[0]).shape) > 2:
-        return [weights]
-    alike = isinstance(first, QuantizedArray) and first.input_scale is None
-    alike = alike and len({jax.tree.structure(weight) for weight in weights}) == 1
-    alike = alike and len({block_of(w) for w in weights if isinstance(w, QuantizedArray)}) == 1
-    aligned = all(weight.shape[0] % GROUP == 0 for weight in weights[:-1])
-    return [weights] if alike and aligned and tokens <= _JOINED_TOKENS else [[w] for w in weights]
+    if len(weights[0].shape) > 2:
+        return [list(weights)]
+    runs = [[weights[0]]]
+    for last, weight in itertools.pairwise(weights):
+        if tokens > _JOINED_TOKENS or not _may_follow(last, weight):
+            runs.append([])
+        runs[-1].append(weight)
+    return runs
+
+
+def _may_follow(last: Weight, weight: Weight) -> bool:
+    if not isinstance(last, QuantizedArray) or not isinstance(weight, QuantizedArray):
+        return False
+    alike = jax.tree.structure(last) == jax.tree.structure(weight)
+    alike = alike and block_of(last) == block_of(weight)
+    return alike and last.input_scale is None and last.shape[0] % GROUP == 0
 
 
 def choose(

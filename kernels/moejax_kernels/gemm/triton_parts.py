@@ -87,7 +87,10 @@ def load_weights(
 def joined(
     ptrs: tl.tuple, column: tl.tensor, STARTS: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    """The array of the weight that has output `column`, moved as if the others lay before it."""
+    """The array of the weight that has output `column`, moved as if the others lay before it.
+
+    A kernel calls it for each array that it has, since Triton 3.6 cannot return a None.
+    """
     ptr = ptrs[0]
     for n in tl.static_range(1, len(ptrs)):
         ptr = tl.where(column >= STARTS[n], ptrs[n] - STARTS[n] // GROUP * STRIDE, ptr)
