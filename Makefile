@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 # JAX's CUDA libraries are several gigabytes, so they are installed only beside an NVIDIA GPU.
 EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+# Two workers share a GPU only if neither takes most of its memory up front.
+PYTEST := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2
 
 .PHONY: demo test test-slow lint
 
@@ -13,14 +15,14 @@ demo: $(VENV)/.installed
 	$(BIN)/moejax generate $(MODEL) --quantize fp8-block --chat --max-new-tokens 128 \
 		--prompt "In two sentences, why is the sky blue?"
 
-# Two workers share a GPU only if neither takes most of its memory up front.
 test: $(VENV)/.installed
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2
+	$(PYTEST) --dist worksteal
 
 # Real Granite against transformers, installs, benchmarks and long runs. Installs PyTorch.
 test-slow: $(VENV)/.installed
 	$(BIN)/pip install -q -e ".[eval,oracle]"
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2 --dist loadfile -m slow -rP --show-capture=stdout
+	$(PYTEST) --dist worksteal -m "slow and not heavy"
+	$(PYTEST) --dist loadgroup -m heavy --optimize -rP --show-capture=stdout
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -173,7 +173,9 @@ def _locate_draft(
     return _locate(drafter, draft_blueprint(drafter, target))
 
 
-def _engine(plan: ModelPlan, model: Decoder, read_draft: Reader | None, draft_tokens: int) -> Engine:
+def _engine(
+    plan: ModelPlan, model: Decoder, read_draft: Reader | None, draft_tokens: int
+) -> Engine:
     if plan.draft is None or read_draft is None:
         return Engine(model, plan.limits)
     draft = plan.draft.build("Loading the draft", read_draft)

@@ -1,4 +1,5 @@
 import gc
+import os
 from pathlib import Path
 
 import jax
@@ -18,9 +19,18 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, instead of skipping, if the GPU kernels cannot be interpreted and compiled",
     )
+    parser.addoption(
+        "--optimize",
+        action="store_true",
+        help="compile for the CPU as a user's program would, which takes over twice as long",
+    )
 
 
 def pytest_configure(config):
+    if not config.getoption("--optimize"):  # Tiny models take far longer to compile than to run.
+        flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+        flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+        os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
     if config.getoption("--require-simulators") and not simulate.AVAILABLE:
         raise pytest.UsageError(simulate.NEEDS)
 
@@ -61,13 +71,12 @@ def _room_for_programs():
         gc.collect()
 
 
-@pytest.fixture
-def quick_compiles():
-    """For tests of tiny models that compile many programs. It saves a third of their time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+@pytest.fixture(scope="session", autouse=True)
+def _no_llvm_optimization(pytestconfig):
+    """Not among the flags above, since it would apply to a GPU's programs too."""
+    if jax.default_backend() == "cpu" and not pytestconfig.getoption("--optimize"):
+        jax.config.update("jax_disable_most_optimizations", True)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
 
 
 @pytest.fixture

@@ -149,5 +149,7 @@ def _spread(outs: Sequence[Completion], steps: Sequence[slice]) -> Row:
     count, ratios = traces[0].expert_count or 1, []
     for layer, step in itertools.product(traces[0].experts, steps):
         ids = np.concatenate([trace.experts[layer][step] for trace in traces])
-        ratios.append(len(np.unique(ids)) / count / sizes.chosen_share(count, ids.shape[1], len(ids)))
+        ratios.append(
+            len(np.unique(ids)) / count / sizes.chosen_share(count, ids.shape[1], len(ids))
+        )
     return {"expert_spread": round(statistics.mean(ratios), 3)}

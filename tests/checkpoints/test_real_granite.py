@@ -10,9 +10,9 @@ import moejax
 from moejax_kernels import dequantize
 from moejax_models import sizes
 from tests.support import arrays
-from tests.support.granite import GRANITE, TEXT
+from tests.support.granite import GRANITE, TEXT, one_at_a_time
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.heavy, one_at_a_time]
 
 CHAT = [{"role": "user", "content": "Explain in detail why the sky is blue."}]
 

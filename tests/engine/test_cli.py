@@ -67,6 +67,7 @@ def test_info_says_when_a_model_does_not_fit():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_bench_moe(monkeypatch):
     monkeypatch.setitem(moe.SHAPES, "small", ((8, 512, 512), 2))
     flags = ("bench", "moe", "--shape", "small", "--tokens", 1, "--tokens", 512)
@@ -95,6 +96,7 @@ def test_skewed_routing_gives_a_tenth_of_the_experts_half_of_the_choices(count, 
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_bench_msa_and_mla():
     prefill, decode = map(
         json.loads, run("bench", "msa", "--length", 130, "--batch", 1, "--json").splitlines()
@@ -115,6 +117,7 @@ def test_convert(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("layout", [(), ("--tensor", 4, "--expert", 4, "--one-share")])
 def test_bench_model(layout):
     sizes = ("--layers", 1, "--batch", 1, "--context", 16, "--prompt-tokens", 16, "--new-tokens", 8)

@@ -22,7 +22,6 @@ from moejax_models.layers import Stream
 from tests.support import drafts, small, tiny
 from tests.support.errors import refused
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 PROMPT = np.random.default_rng(0).integers(40, size=70).tolist()
 LATEST = {"fc_norm": True, "norm_output": True}

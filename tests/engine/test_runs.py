@@ -11,13 +11,13 @@ import subprocess
 import sys
 import threading
 import time
-from moejax.engine.scheduler import Scheduler
 
 import jax
 import pytest
 from typer.testing import CliRunner
 
 from moejax.cli import app
+from moejax.engine.scheduler import Scheduler
 from moejax.runs import results
 from tests.support import tiny
 from tests.support.errors import refused
@@ -147,6 +147,7 @@ def test_a_run_cut_off_at_any_byte_resumes_to_the_same_file(run, monkeypatch, se
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_a_killed_process_resumes_to_the_same_file(tmp_path):
     lines = ({"prompt": f"Story {n % 50}: " * 15, "max_new_tokens": 5 + n % 40} for n in range(300))
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
@@ -214,6 +215,7 @@ def test_a_version_1_run_resumes(run, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_ten_times_the_prompts_need_no_more_device_memory_or_host_time_each(run, monkeypatch):
     """The host's time is this thread's, and the helper's that reads ahead. XLA has others."""
     held, add, helped, draw = [], results.Results.add, [], Scheduler.draw

@@ -14,8 +14,6 @@ from moejax.evals import gsm8k
 from tests.support import datasets, tiny
 from tests.support.errors import refused
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.mark.parametrize(
     ("output", "gold", "scores"),

@@ -16,7 +16,7 @@ from moejax_models.weights import named_weights, size_in_bytes
 from tests.support import arrays, small, tiny
 from tests.support.errors import refused
 
-pytestmark = [small.eight_devices, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = small.eight_devices
 
 PROMPT = np.random.default_rng(0).integers(40, size=60).tolist()
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

@@ -12,13 +12,12 @@ import pytest
 import moejax
 from tests.support import small, tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import json, sys
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_disable_most_optimizations", True)
 port, number, cases = json.loads(sys.argv[1])
 address = f"127.0.0.1:{port}"
 jax.distributed.initialize(address, 2, number, coordinator_bind_address=address)

@@ -16,7 +16,6 @@ from moejax_models.sharding import region_of
 from moejax_models.step import KernelOptions
 from tests.support import tiny
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 

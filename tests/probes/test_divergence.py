@@ -11,7 +11,6 @@ import moejax
 from tests.support import small, tiny
 from tests.support.errors import refused
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 PROMPT = np.random.default_rng(0).integers(203, size=120).tolist()
 slow = pytest.mark.slow
 

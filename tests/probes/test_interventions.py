@@ -15,7 +15,6 @@ from moejax_models.config import IndexerConfig, LayerConfig
 from tests.support import small, tiny
 from tests.support.errors import refused
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 GPU_BACKENDS = ("triton", "mosaic")
 CHOICES = Record(experts=True, blocks=True)
 PROMPT = np.random.default_rng(0).integers(90, size=100).tolist()

@@ -12,7 +12,6 @@ from moejax_kernels import dequantize, experts, linear
 from tests.support import arrays, small, tiny
 from tests.support.errors import refused
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 PROMPT = np.random.default_rng(0).integers(40, size=140)
 
 

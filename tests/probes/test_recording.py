@@ -13,9 +13,8 @@ from moejax.engine.flat import FlatModel
 from moejax.engine.inputs import decode_inputs
 from tests.support import arrays, drafts, small, tiny
 from tests.support.errors import refused
-from tests.support.granite import GRANITE, TEXT
+from tests.support.granite import GRANITE, TEXT, one_at_a_time
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 ALL = Record(experts=True, blocks=True, hidden="all")
 PROMPT = np.random.default_rng(0).integers(90, size=150).tolist()
 
@@ -52,6 +51,8 @@ def oracle_trace(source, ids):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
+@one_at_a_time
 def test_real_granite_against_transformers():
     lm = moejax.load(GRANITE, dtype="float32")
     out = lm.generate(

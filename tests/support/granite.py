@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from moejax_kernels import quantize
 
+one_at_a_time = pytest.mark.xdist_group("granite")  # With its oracle, it takes 12 GB.
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
 

@@ -5,7 +5,6 @@ import dataclasses
 from moejax_checkpoints.families import common
 from moejax_checkpoints.names import Stored
 from moejax_checkpoints.settings import Settings
-from moejax_kernels import Swiglu
 from moejax_models.config import LayerConfig, ModelConfig
 
 _KINDS = ("sliding_attention", "full_attention")

@@ -8,7 +8,7 @@ import dataclasses
 from moejax_checkpoints.families import common
 from moejax_checkpoints.names import Stored
 from moejax_checkpoints.settings import Settings
-from moejax_kernels import Routing, Selection, Swiglu
+from moejax_kernels import Routing, Selection
 from moejax_models.config import IndexerConfig, LayerConfig, MlpConfig, ModelConfig
 
 

@@ -36,9 +36,8 @@ def launches(weights: Sequence[Weight], tokens: int) -> list[list[Weight]]:
 def _may_follow(last: Weight, weight: Weight) -> bool:
     if not isinstance(last, QuantizedArray) or not isinstance(weight, QuantizedArray):
         return False
-    alike = jax.tree.structure(last) == jax.tree.structure(weight)
-    alike = alike and block_of(last) == block_of(weight)
-    return alike and last.input_scale is None and last.shape[0] % GROUP == 0
+    kinds = {(jax.tree.structure(w), block_of(w)) for w in (last, weight)}
+    return len(kinds) == 1 and last.input_scale is None and last.shape[0] % GROUP == 0
 
 
 def choose(
