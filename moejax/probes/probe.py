@@ -1,7 +1,8 @@
 """One request's instruments: its intervention as arrays, and what has been recorded so far."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ class Probe:
     """
 
     config: ModelConfig
-    tokenizer: Tokenizer | None
+    text_of: Callable[[int], str]
     record: Record | None
     rules: Rules
     replay: Tape
@@ -58,7 +59,7 @@ class Probe:
 
         return Trace(
             token_ids=np.array(token_ids, np.int32),
-            tokens=[self._text(token) for token in token_ids],
+            tokens=list(map(self.text_of, token_ids)),
             experts=by_layer("experts", moes, np.int32),
             expert_weights=by_layer("weights", moes, np.float32),
             blocks={n: starts(own) for n, own in by_layer("blocks", sparse, np.int32).items()},
@@ -66,11 +67,6 @@ class Probe:
             expert_count=moe and moe.experts,
             block_size=size,
         )
-
-    def _text(self, token: int) -> str:
-        if self.tokenizer is None:
-            return str(token)
-        return self.tokenizer.decode([token], clean_up_tokenization_spaces=False)
 
 
 def make_probes(
@@ -87,10 +83,17 @@ def make_probes(
         return [None] * len(interventions)
     record, nothing = record and record.on(config), Intervention()
     distinct = list(dict.fromkeys(one or nothing for one in interventions))
+
+    @functools.cache  # Decoding every token anew would take longer than all the rest of a trace.
+    def text_of(token: int) -> str:
+        if tokenizer is None:
+            return str(token)
+        return tokenizer.decode([token], clean_up_tokenization_spaces=False)
+
     probes = {
         one: Probe(
             config,
-            tokenizer,
+            text_of,
             record,
             rules_of(one, distinct, config, max_context),
             replay_of(one, distinct, config),
