@@ -148,17 +148,12 @@ class LanguageModel:
             raise ArgumentError(
                 f"score got {len(firsts):,} contexts and {len(seconds):,} continuations"
             )
-        count, limit, pairs = max(len(firsts), len(seconds)), self._engine.limits.max_context, []
-        for index in range(count):
-            name = f"pair {index}" if many or several else "the pair"
-            texts = firsts[index * many], seconds[index * several]
-            pair = prompts.encode_pair(*texts, self.tokenizer, self.model.config.vocab_size, name)
-            if (length := sum(map(len, pair))) > limit:
-                raise ArgumentError(
-                    f"{name} is too long: it has {length:,} tokens, but max_context is {limit:,}"
-                )
-            pairs.append(pair)
-        jobs, many = self._probed(pairs, many or several, None, intervention)
+        listed = many or several
+        named = [
+            (f"pair {n}" if listed else "the pair", firsts[n * many], seconds[n * several])
+            for n in range(max(len(firsts), len(seconds)))
+        ]
+        jobs, many = self._probed(encode_pairs(self, named), listed, None, intervention)
         columns = zip(*((*pair, probe) for pair, probe in jobs), strict=True)
         sums = scoring.score(self._engine, *columns).sums.tolist()
         return sums if many else sums[0]
@@ -224,7 +219,8 @@ class LanguageModel:
         """Each prompt's ids, checked to leave `room` in the context; and whether it was a list."""
         several, many = prompts.split(prompt)
         names = [f"prompt {index}" for index in range(len(several))] if many else ["the prompt"]
-        return [self._ids(*pair, room) for pair in zip(several, names, strict=True)], many
+        with progress.each("Tokenizing", several, "prompt") as each:
+            return [self._ids(*pair, room) for pair in zip(each, names, strict=True)], many
 
     def _ids(self, prompt: Any, name: str, room: int | None) -> list[int]:
         ids = prompts.encode(prompt, self.tokenizer, self.model.config.vocab_size, name)
@@ -272,6 +268,20 @@ def origin_of(lm: LanguageModel) -> dict[str, Any]:
 def encode_to_fit(lm: LanguageModel, prompt: Prompt, name: str, room: int) -> list[int]:
     """A prompt's ids. Raises, calling it `name`, unless they leave `room` in the context."""
     return lm._ids(prompt, name, room)
+
+
+def encode_pairs(lm: LanguageModel, named: Sequence[prompts.NamedPair]) -> list[prompts.Pair]:
+    """The ids of each context and its continuation. Raises unless they fit together."""
+    limit, pairs = lm._engine.limits.max_context, []
+    with progress.each("Tokenizing", named, "pair") as each:
+        encoded = prompts.encode_pairs(each, lm.tokenizer, lm.model.config.vocab_size)
+        for (name, *_), pair in zip(named, encoded, strict=True):
+            if (length := sum(map(len, pair))) > limit:
+                raise ArgumentError(
+                    f"{name} is too long: it has {length:,} tokens, but max_context is {limit:,}"
+                )
+            pairs.append(pair)
+    return pairs
 
 
 def probes_for(

@@ -64,7 +64,7 @@ def load(
             scales if it has any.
         top_blocks: for ablating sparse attention: another number of blocks a query, or "all".
         backend: "auto", "mosaic", "triton" or "xla"; or one for each of some operations:
-            "linear", "routing", "experts", "attention", "selection" and "sparse_attention".
+            "linear", "routing", "experts", "attention", "selection", "sparse_attention", "norm".
         tuning: the file that `moejax tune` wrote for this kind of GPU.
         parallel: a layout over several devices. Without it, the model is on the default device.
         draft: the Hub id or folder of an Eagle or Eagle3 for this model, which makes generating

@@ -3,12 +3,13 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 _PATIENCE = 2.0  # Seconds of silence before anything is shown.
+T = TypeVar("T")
 
 
 def bar(what: str, total: int, unit: str, *, hidden: bool = False) -> Any:
@@ -24,6 +25,19 @@ def bar(what: str, total: int, unit: str, *, hidden: bool = False) -> Any:
         leave=False,
         disable=hidden,
     )
+
+
+@contextlib.contextmanager
+def each(what: str, items: Collection[T], unit: str) -> Iterator[Iterator[T]]:
+    """The items in turn, with a bar that is gone before any error is shown."""
+
+    def counted() -> Iterator[T]:
+        for item in items:
+            yield item
+            shown.update()
+
+    with bar(what, len(items), unit) as shown:
+        yield counted()
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -13,6 +13,8 @@ from moejax_checkpoints.tokenizer import Tokenizer
 from moejax_kernels.errors import ArgumentError
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+NamedPair = tuple[str, Any, Any]  # What errors call it, a context, and a continuation.
+Pair = tuple[list[int], list[int]]
 
 
 def split(prompts: Any) -> tuple[list[Any], bool]:
@@ -39,31 +41,41 @@ def encode(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int, name: str)
     return check_token_ids(prompt, vocabulary, name)
 
 
-def encode_pair(
-    context: Any, continuation: Any, tokenizer: Tokenizer | None, vocabulary: int, name: str
-) -> tuple[list[int], list[int]]:
-    """The token ids of a context and of its continuation.
+def encode_pairs(
+    named: Iterable[NamedPair], tokenizer: Tokenizer | None, vocabulary: int
+) -> Iterator[Pair]:
+    """The token ids of each context and its continuation. Neighbours share a context's list.
 
     Two strings are tokenized as one text, as the model would have seen them. A token that lies
     across the join belongs to the continuation.
     """
-    first = encode(context, tokenizer, vocabulary, f"the context of {name}")
-    name, continuation = f"the continuation of {name}", _plain(continuation)
-    if not isinstance(continuation, str | list) or not continuation:
-        raise ArgumentError(f"{name} must be a string or token ids, and not empty")
-    if isinstance(continuation, list):
-        return first, check_token_ids(continuation, vocabulary, name)
-    if not isinstance(context, str):
-        return first, _tokenize(continuation, tokenizer, name, special=False)
-    whole = encode(context + continuation, tokenizer, vocabulary, name)
-    join = sum(itertools.takewhile(bool, map(operator.eq, first, whole[:-1])))
+    last, first = None, list[int]()
+    for name, context, continuation in named:
+        if context is not last or not first:
+            last, first = context, encode(context, tokenizer, vocabulary, f"the context of {name}")
+        name, continuation = f"the continuation of {name}", _plain(continuation)
+        if not isinstance(continuation, str | list) or not continuation:
+            raise ArgumentError(f"{name} must be a string or token ids, and not empty")
+        if isinstance(continuation, list):
+            yield first, check_token_ids(continuation, vocabulary, name)
+        elif isinstance(context, str):
+            yield _cut(encode(context + continuation, tokenizer, vocabulary, name), first, name)
+        else:
+            yield first, _tokenize(continuation, tokenizer, name, special=False)
+
+
+def _cut(whole: list[int], context: list[int], name: str) -> Pair:
+    """Cuts a text's ids where they part from those of its context alone."""
+    join = sum(itertools.takewhile(bool, map(operator.eq, context, whole[:-1])))
     if not join:
         raise ArgumentError(f"{name} merges with the context's first token; give token ids")
-    return whole[:join], whole[join:]
+    return context if join == len(context) else whole[:join], whole[join:]
 
 
 def check_token_ids(ids: Sequence[Any], vocabulary: int, name: str) -> list[int]:
     """`ids` as Python integers. Raises unless all are in the vocabulary."""
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocabulary:
+        return list(ids)  # The usual case, at a third of the loop's cost.
     checked = []
     for position, token in enumerate(ids):
         if type(token) is not int:

@@ -2,17 +2,15 @@
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from moejax import prompts
 from moejax.evals import data
 from moejax.evals.task import Sample, few_shot, make_sample
-from moejax.language_model import LanguageModel, encode_to_fit
+from moejax.language_model import LanguageModel, encode_pairs
 from moejax_kernels.errors import ArgumentError
 
 _LETTERS = "ABCD"
@@ -59,14 +57,9 @@ class Mmlu:
                 self.items.append((f"{subject}/{index}", subject, item, prompt))
 
     def run(self, lm: LanguageModel) -> list[Sample]:
-        choices, pairs = [letter if self.chat else f" {letter}" for letter in _LETTERS], []
-        for id, _, _, prompt in self.items:
-            for choice in choices:
-                pair = prompts.encode_pair(
-                    prompt, choice, lm.tokenizer, lm.model.config.vocab_size, f"item {id}"
-                )
-                encode_to_fit(lm, [*itertools.chain(*pair)], f"item {id}", 0)
-                pairs.append(pair)
+        choices = [letter if self.chat else f" {letter}" for letter in _LETTERS]
+        named = [(f"item {id}", prompt, one) for id, *_, prompt in self.items for one in choices]
+        pairs = encode_pairs(lm, named)
         scores = np.reshape(lm.score(*zip(*pairs, strict=True)), (-1, len(choices)))
         samples = []
         for number, (id, subject, item, prompt) in enumerate(self.items):

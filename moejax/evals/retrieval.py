@@ -43,9 +43,8 @@ class Retrieval:
 
     def run(self, lm: LanguageModel) -> list[Sample]:
         most = engine_of(lm).limits.max_context
-        lengths = self.lengths or [4**n for n in range(5, most.bit_length()) if 4**n < most] + [
-            most
-        ]
+        shorter = [4**n for n in range(5, most.bit_length()) if 4**n < most]
+        lengths = self.lengths or [*shorter, most]
         check_integer("each of lengths, which must fit max_context,", max(lengths), 1, most)
         cells = {
             f"{length}/{float(depth):g}/{repeat}": (length, float(depth))
@@ -55,11 +54,10 @@ class Retrieval:
         }
         prompts, codes = {}, {}
         cells = dict(itertools.islice(cells.items(), self.limit))
-        with progress.bar("Writing prompts", len(cells), "prompt") as bar:
-            for id, (length, depth) in cells.items():
+        with progress.each("Writing prompts", cells.items(), "prompt") as each:
+            for id, (length, depth) in each:
                 write, codes[id] = _story(f"{self.seed} {id}", depth)
                 prompts[id] = self._longest(lm, write, length)
-                bar.update()
         # A raw completion would go on after the code, and count as cut off.
         results = complete(lm, prompts, self.max_new_tokens, () if self.chat else (".", "\n"))
         samples = []

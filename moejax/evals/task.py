@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
+from moejax import progress
 from moejax.completion import Completion
 from moejax.language_model import LanguageModel, encode_to_fit
 from moejax.prompts import Prompt
@@ -61,7 +62,8 @@ def complete(
     lm: LanguageModel, prompts: dict[Any, Prompt], max_new_tokens: int, stop: Sequence[str]
 ) -> list[tuple[Completion, int]]:
     """Each item's greedy completion, and the number of tokens that went through the model."""
-    encoded = [encode_to_fit(lm, p, f"item {id}", max_new_tokens) for id, p in prompts.items()]
+    with progress.each("Tokenizing", prompts.items(), "prompt") as each:
+        encoded = [encode_to_fit(lm, prompt, f"item {id}", max_new_tokens) for id, prompt in each]
     done = lm.generate(encoded, max_new_tokens=max_new_tokens, stop=stop)
     texts = without_special_tokens(lm.tokenizer, (completion.text for completion in done))
     return [

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from moejax import prompts
+from moejax import progress, prompts
 from moejax.engine import programs
 from tests.support import tiny
 from tests.support.errors import refused
@@ -50,7 +50,32 @@ def test_a_token_across_the_join_belongs_to_the_continuation():
         def encode(self, text, **_):
             return [len(word) for word in text.replace(" ", "\0 ").split("\0")]
 
-    assert prompts.encode_pair("an ", "apple pie", Words(), 9, "") == ([2], [6, 4])
+    assert list(prompts.encode_pairs([("", "an ", "apple pie")], Words(), 9)) == [([2], [6, 4])]
+
+
+def test_a_context_is_tokenized_once_for_its_continuations():
+    texts = []
+
+    class Letters:
+        def encode(self, text, **_):
+            texts.append(text)
+            return list(text.encode())
+
+    named = [("", context, end) for context in ("ab", "c") for end in "de"]
+    pairs = list(prompts.encode_pairs(named, Letters(), 256))
+    assert pairs == [([97, 98], [100]), ([97, 98], [101]), ([99], [100]), ([99], [101])]
+    assert texts == ["ab", "abd", "abe", "c", "cd", "ce"]
+
+
+def test_tokenizing_shows_progress_and_clears_it_before_an_error(monkeypatch, capsys):
+    lm = tiny.load()
+    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    capsys.readouterr()
+    with refused("the continuation of pair 1"):
+        lm.score("a", ["b", ""])
+    *shown, blanked, rest = capsys.readouterr().err.split("\r")
+    assert "Tokenizing" in shown[-1]
+    assert not (blanked + rest).strip()
 
 
 @pytest.mark.parametrize(
