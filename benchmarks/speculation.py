@@ -34,10 +34,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 for flag, default in (("--tensor", 1), ("--expert", 1), ("--context", 32768), ("--rounds", 8)):
     parser.add_argument(flag, type=int, default=default)
 flags = parser.parse_args()
-options, pages = (
-    KernelOptions(parallel=Parallel(tensor=flags.tensor, expert=flags.expert)),
-    -(-flags.context // 128),
-)
+options = KernelOptions(parallel=Parallel(tensor=flags.tensor, expert=flags.expert))
+pages = -(-flags.context // 128)
 
 config = presets.preset("minimax-m3", layers=2, first_layer=2)  # A dense layer and a sparse one.
 attention = AttentionConfig(heads=64, kv_heads=64, head_dim=128, scale=128**-0.5, rope_theta=5e6)

@@ -36,10 +36,8 @@ def describe(name: str, plan: ModelPlan) -> str:
 def rows(name: str, plan: ModelPlan) -> list[tuple[str, str]]:
     """All but the backends, each with its label."""
     model, limits, parallel = plan.target.whole, plan.limits, plan.target.options.parallel
-    each, held = (
-        f"each of {parallel.devices} x " * (parallel.devices > 1),
-        size_in_bytes(plan.shares),
-    )
+    each = f"each of {parallel.devices} x " * (parallel.devices > 1)
+    held = size_in_bytes(plan.shares)
     config, weights = model.config, size_in_bytes(model)
     matrices = sizes.matrices(model)
     rounds = zip(matrices, fp8_inputs(matrices, model.options.activations), strict=True)

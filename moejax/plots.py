@@ -53,9 +53,8 @@ def routes(trace: Trace, layer: int, tokens: slice = slice(None)) -> Figure:
     if not positions.size:
         raise ArgumentError(f"tokens must be a slice with some of the {len(trace)}; got {tokens!r}")
     grid = np.full(((trace.expert_count or 0) + 1, len(positions)), np.nan)  # A last row for -1.
-    grid[ids[positions], np.arange(len(positions))[:, None]] = trace.expert_weights[layer][
-        positions
-    ]
+    columns = np.arange(len(positions))[:, None]
+    grid[ids[positions], columns] = trace.expert_weights[layer][positions]
     figure, axes = _figure(max(6, min(len(positions), _MOST_LABELS) * 0.15 + 1.5), 4.5)
     image = axes.imshow(grid[:-1], aspect="auto", interpolation="nearest", cmap="viridis_r")
     axes.set(ylabel="Expert", title=f"Routes in layer {layer}")

@@ -133,11 +133,8 @@ class Engine:
         with self.in_use() as model, progress.bar("Computing logits", len(out), "tok") as bar:
             for first in range(0, len(out), HEAD_ROWS):
                 rows = hidden[first : first + HEAD_ROWS]
-                padding = (
-                    (0, min(bucket(len(rows), self.least_chunk), HEAD_ROWS) - len(rows)),
-                    (0, 0),
-                )
-                logits = programs.head(model, np.pad(rows, padding))
+                size = min(bucket(len(rows), self.least_chunk), HEAD_ROWS)
+                logits = programs.head(model, np.pad(rows, ((0, size - len(rows)), (0, 0))))
                 out[first : first + HEAD_ROWS] = np.asarray(logits)[: len(rows)]
                 bar.update(len(rows))
         return out

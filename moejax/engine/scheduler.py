@@ -76,9 +76,8 @@ class Scheduler:
         """
         chunk: list[list[int]] = [[] for _ in self.slots]
         for running in self._running:
-            tokens = chunk[running.slot] = running.tokens[
-                running.prefilled : running.prefilled + room
-            ]
+            tokens = running.tokens[running.prefilled : running.prefilled + room]
+            chunk[running.slot] = tokens
             running.prefilled += len(tokens)
             room -= len(tokens)
         return chunk

@@ -60,7 +60,7 @@ def _losses(samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray]:
 def _mean(values: np.ndarray, weights: np.ndarray) -> tuple[float, float | None]:
     """A weighted mean, and its standard error if there are two values or more."""
     mean, count = float(np.average(values, weights=weights)), len(values)
+    if count < 2:
+        return mean, None
     spread = np.square(weights * (values - mean)).sum()
-    return mean, math.sqrt(spread * count / (count - 1)) / float(
-        weights.sum()
-    ) if count > 1 else None
+    return mean, math.sqrt(spread * count / (count - 1)) / float(weights.sum())

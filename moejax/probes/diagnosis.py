@@ -38,10 +38,8 @@ def diverge(a: LanguageModel, b: LanguageModel, prompt: Prompt) -> Divergence:
     want, final = _run(a, ids, record)
     if not np.isfinite(final).all():
         raise ArgumentError("A is the reference, and its hidden states are not finite")
-    places, levels = (
-        range(1, len(want.hidden)),
-        noise.expected(*(plan_of(m).target.whole for m in (a, b))),
-    )
+    places = range(1, len(want.hidden))
+    levels = noise.expected(*(plan_of(m).target.whole for m in (a, b)))
 
     def judge(pinned: bool) -> tuple[np.ndarray, float, list[np.ndarray]]:
         got, own_final = _run(b, ids, record, want, pinned=pinned)

@@ -83,11 +83,9 @@ def rules_of(
 
 def replay_of(asked: Intervention, among: Sequence[Intervention], config: ModelConfig) -> Tape:
     """The choices to pin, with a row for each position that has any."""
-    traces, trace, tape = (
-        [one.replay for one in among if one.replay is not None],
-        asked.replay,
-        Tape(),
-    )
+    traces = [one.replay for one in among if one.replay is not None]
+    trace = asked.replay
+    tape = Tape()
     for one in traces:
         if not isinstance(one, Trace) or not (one.experts or one.blocks):
             raise ArgumentError(f"replay takes a trace with experts or blocks; got {one!r:.60}")
@@ -138,10 +136,8 @@ def _preferences(asked: Intervention, config: ModelConfig, max_context: int) -> 
 
 
 def _steering(asked: Any, config: ModelConfig, count: int) -> tuple[np.ndarray, np.ndarray]:
-    vectors, places = (
-        np.zeros((count, config.hidden_size), np.float32),
-        np.full(count, -1, np.int32),
-    )
+    vectors = np.zeros((count, config.hidden_size), np.float32)
+    places = np.full(count, -1, np.int32)
     if not isinstance(asked, Mapping | None):
         raise ArgumentError(f"steer takes a dict of vectors by layer; got {asked!r:.60}")
     for row, (place, value) in enumerate(_by_layer("steer", asked, range(len(config.layers) + 1))):
@@ -182,9 +178,8 @@ def _by_layer(name: str, asked: Any, layers: Sequence[int]) -> Iterator[tuple[in
     """Each value, after its layer's place among `layers`."""
     if asked is None:
         return
-    for layer, value in (
-        asked if isinstance(asked, Mapping) else dict.fromkeys(layers, asked)
-    ).items():
+    given = asked if isinstance(asked, Mapping) else dict.fromkeys(layers, asked)
+    for layer, value in given.items():
         if layer not in layers:
             raise ArgumentError(
                 f"{name} cannot apply to layer {layer!r}; the first that it can is {layers[0]}, "

@@ -25,6 +25,7 @@ _DIGESTED = (
     "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "stop_token_ids",
     "ignore_eos",
 )  # fmt: skip
+_FAILED: Mapping[str, Any] = {"text": None, "token_ids": [], "finish_reason": "error"}
 
 
 def run_file(
@@ -68,12 +69,7 @@ def _generate(lm: LanguageModel, items: Sequence[Item], results: Results, count:
                     ids = ids or encode_to_fit(lm, item.prompt, "the prompt", room)
                     request = make_request(lm, ids, item.settings, index, sample)
                 except ArgumentError as error:
-                    fields: dict[str, Any] = {
-                        "text": None,
-                        "token_ids": [],
-                        "finish_reason": "error",
-                    }
-                    results.add((item.id, sample), fields | {"error": str(error)})
+                    results.add((item.id, sample), {**_FAILED, "error": str(error)})
                     failures.append(item.place)
                     bar.update()
                 else:

@@ -38,10 +38,8 @@ def test_another_number_of_blocks_is_another_model(top_blocks, key):
 
 
 def test_mxfp8_stays_8_bit_and_equals_quantizing_while_loading():
-    stored, rounded = (
-        tiny.load("m3-mxfp8", "bfloat16"),
-        tiny.load("m3", "bfloat16", quantize="mxfp8"),
-    )
+    stored = tiny.load("m3-mxfp8", "bfloat16")
+    rounded = tiny.load("m3", "bfloat16", quantize="mxfp8")
     for lm in (stored, rounded):
         moe = lm.model.layers[1].moe
         assert (moe.experts.matrices[0].values.dtype, moe.experts.matrices[0].scales.dtype) == (

@@ -81,10 +81,8 @@ def test_logits_and_greedy_tokens(name):
     "name", ["deepseek-v3", "kimi-int4", "gpt-oss-mxfp4", "modelopt-nvfp4", "modelopt-mixed"]
 )
 def test_the_config_alone_gives_the_size(name):
-    checkpoint, precision = (
-        open_checkpoint(tiny.FIXTURES / "published" / name, None),
-        Precision("float32"),
-    )
+    checkpoint = open_checkpoint(tiny.FIXTURES / "published" / name, None)
+    precision = Precision("float32")
     model = Decoder(
         checkpoint.config, lambda s: precision.abstract(s, checkpoint.expected(s)), KernelOptions()
     )
@@ -232,10 +230,8 @@ def test_a_real_tekken_vocabulary(tmp_path):
     from tests.fixtures.regenerate_tokenizers import TEXTS
     from tests.support.granite import TEXT
 
-    real, folder = (
-        MistralTokenizer._data_path() / "tekken_240911.json",
-        tiny.copy("published/mistral", tmp_path),
-    )
+    real = MistralTokenizer._data_path() / "tekken_240911.json"
+    folder = tiny.copy("published/mistral", tmp_path)
     (folder / "tekken.json").write_bytes(real.read_bytes())
     text = TEXT + "".join(TEXTS)
     ours = open_checkpoint(folder, None).tokenizer(trust_remote_code=False)

@@ -199,10 +199,8 @@ def test_a_model_runs_on_its_table(tune, monkeypatch):
         return min([plans.usual(case, "triton")], key=measure)
 
     monkeypatch.setattr("moejax.tuner.run.search", first_guess)
-    model, options = (
-        tiny.FIXTURES / "m3-mxfp8",
-        {"activations": "unquantized", "cache_bytes": 2**22},
-    )
+    model = tiny.FIXTURES / "m3-mxfp8"
+    options = {"activations": "unquantized", "cache_bytes": 2**22}
     tune("--activations", "unquantized", "--tokens", 16, model=model)
     plain = moejax.load(model, **options, backend="xla")
     tuned = moejax.load(model, **options, tuning=tune.path)

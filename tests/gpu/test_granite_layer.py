@@ -28,10 +28,8 @@ def test_real_experts(layer, name, tokens):
         QuantizedArray(jnp.asarray(layer[m].view(FP8)), jnp.asarray(layer[f"{m}_scales"]))
         for m in ("gate", "up", "down")
     ]
-    x, logits = (
-        jnp.asarray(layer["x"][:tokens], jnp.bfloat16),
-        jnp.asarray(layer["logits"][:tokens]),
-    )
+    x = jnp.asarray(layer["x"][:tokens], jnp.bfloat16)
+    logits = jnp.asarray(layer["logits"][:tokens])
     got = experts(x, *route(logits, Routing(top_k=8), backend=name), *matrices, backend=name)
     want = reference.experts(x, *routing_reference.route(logits, Routing(top_k=8)), *matrices, True)
     # Token by token, since the first one's huge activations would hide all the others.

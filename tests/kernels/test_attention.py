@@ -77,10 +77,8 @@ def test_windows_and_sinks(rng, backend, counts, lengths, window):
 def test_a_window_includes_its_own_token(rng, backend, new):
     batch = arrays.ragged_batch(rng, [new], [129], 128)
     values = np.arange(129)[:, None, None].repeat(32, 2).astype(jnp.bfloat16)
-    cache, q = (
-        arrays.paged_cache([values], [values], batch, 128),
-        jnp.zeros((new, 1, 32), values.dtype),
-    )
+    cache = arrays.paged_cache([values], [values], batch, 128)
+    q = jnp.zeros((new, 1, 32), values.dtype)
     assert (paged_attention(q, cache, batch, window=128, backend=backend)[-1] == 64.5).all()
 
 

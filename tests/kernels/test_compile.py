@@ -114,10 +114,8 @@ def test_latent_attention(capability, tokens, heads, cache_dtype):
     batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in [(65,), (64,), (64, 64)]))
     scales = None if cache_dtype == "bfloat16" else shaped(2, dtype=jnp.float32)
     cache = KVCache(*(shaped(512, 1, 128, n, dtype=cache_dtype) for n in (64, 512)), scales)
-    attend, queries = (
-        functools.partial(latent_attention, scale=0.1),
-        [shaped(tokens, heads, n) for n in (512, 64)],
-    )
+    attend = functools.partial(latent_attention, scale=0.1)
+    queries = [shaped(tokens, heads, n) for n in (512, 64)]
     assert "attend_latents" in build(capability, attend, *queries, cache, batch)
 
 

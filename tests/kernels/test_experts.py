@@ -54,10 +54,8 @@ def test_scales_that_multiply_a_whole_sum(rng, backend, format):
 @pytest.mark.parametrize("tokens", [1, 6])
 def test_an_output_bias_is_weighted_and_added_once(backend, tokens):
     zeros, ids = jnp.zeros((2, 128, 128), jnp.bfloat16), jnp.tile(jnp.arange(2), (tokens, 1))
-    x, weights = (
-        jnp.ones((tokens, 128), jnp.bfloat16),
-        jnp.tile(jnp.array([0.25, 0.75]), (tokens, 1)),
-    )
+    x = jnp.ones((tokens, 128), jnp.bfloat16)
+    weights = jnp.tile(jnp.array([0.25, 0.75]), (tokens, 1))
     biases = [jnp.ones((2, 128))] * 3
     assert (
         experts(x, ids, weights, zeros, zeros, zeros, biases=biases, backend=backend) == 1

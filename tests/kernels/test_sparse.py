@@ -82,10 +82,8 @@ def test_real_sizes(rng, name, counts, lengths, fp8):
 def test_the_last_of_4096_queries_sees_2048_keys(rng, backend):
     """With a zero query every key weighs the same, and only the query's own value is not zero."""
     batch = arrays.ragged_batch(rng, [1], [4096], 128)
-    keys, values = (
-        arrays.normal(rng, (4096, 1, 128), "bfloat16"),
-        np.zeros((4096, 1, 128), jnp.bfloat16),
-    )
+    keys = arrays.normal(rng, (4096, 1, 128), "bfloat16")
+    values = np.zeros((4096, 1, 128), jnp.bfloat16)
     values[-1] = 1
     cache = arrays.paged_cache([keys], [values], batch, 128)
     blocks = select_blocks(

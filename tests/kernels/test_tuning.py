@@ -31,10 +31,8 @@ def test_version_1_opens_whole():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_table_as_an_editor_saves_it(encoding):
-    saved, table = (
-        VERSION_1.replace("\n", "\r\n\r\n").encode(encoding),
-        TuningTable.from_json(VERSION_1),
-    )
+    saved = VERSION_1.replace("\n", "\r\n\r\n").encode(encoding)
+    table = TuningTable.from_json(VERSION_1)
     assert {TuningTable.from_json(saved), TuningTable.from_json("\ufeff" + VERSION_1)} == {table}
 
 

@@ -65,10 +65,8 @@ def generate(lm):
     ],
 )
 def test_logits_and_tokens(name, quantize, tensor, expert):
-    lm, (logits, tokens) = (
-        small.make(name, tensor, expert, quantize=quantize),
-        on_one_device(name, quantize),
-    )
+    lm = small.make(name, tensor, expert, quantize=quantize)
+    logits, tokens = on_one_device(name, quantize)
     check_logits(lm.logits(PROMPT), logits, rounded="fp8" in (quantize or ""))
     assert generate(lm) == tokens
     first = sum(a.addressable_shards[0].data.nbytes for a in jax.tree.leaves(lm.model))

@@ -42,10 +42,8 @@ def test_replay_and_bans_on_every_backend(backend):
         | dict.fromkeys(("routing", "experts"), backend)
     )
     lm = small.make(kernel_sized(), dtype="bfloat16", backend=named)
-    prompt, settings = (
-        (PROMPT * 4)[: 400 if on_gpu else 12],
-        {"max_new_tokens": 3, "record": CHOICES},
-    )
+    prompt = (PROMPT * 4)[: 400 if on_gpu else 12]
+    settings = {"max_new_tokens": 3, "record": CHOICES}
     first = lm.generate(prompt, **settings)
     asked = Intervention(replay=first.trace, ban_experts=[], ban_blocks=[])
     again = lm.generate(prompt, **settings, intervention=asked)
@@ -71,10 +69,8 @@ def test_a_ban_outranks_a_replay():
 
 
 def test_a_ban_equals_a_bias_that_no_score_outweighs():
-    lm, edited = (
-        tiny.load("m3"),
-        moejax.load(tiny.FIXTURES / "m3", dtype="float32", max_context=128),
-    )
+    lm = tiny.load("m3")
+    edited = moejax.load(tiny.FIXTURES / "m3", dtype="float32", max_context=128)
     bias = edited.model.layers[2].moe.selection_bias
     bias.set_value(bias.get_value().at[jnp.array([1, 3])].set(-100))
     mask = np.zeros((3, 5), bool)

@@ -33,11 +33,9 @@ def oracle_trace(source, ids):
     import torch
     from transformers import AutoModelForCausalLM
 
-    model, stream, logits = (
-        AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
-        [],
-        [],
-    )
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    stream = []
+    logits = []
     for layer in model.model.layers:
         layer.register_forward_pre_hook(lambda _, inputs: stream.append(inputs[0][0].numpy()))
         router = layer.block_sparse_moe.router

@@ -78,10 +78,8 @@ def write_eagle(folder):
     tensors = _draw(shapes | {"eagle_linear": (144, 288), "norm": (144,)})
     for name, weight in list(tensors.items()):
         if weight.ndim == 2 and not name.endswith("gate.weight"):
-            scale, module = (
-                np.array(abs(weight).max() / 448, np.float32),
-                name.removesuffix("weight"),
-            )
+            scale = np.array(abs(weight).max() / 448, np.float32)
+            module = name.removesuffix("weight")
             tensors[name] = (weight / scale).astype(jnp.float8_e4m3fn)
             tensors |= {
                 module + "qscale_weight": scale,
@@ -189,8 +187,6 @@ class Eagle(Reference):
         rope, key = (
             _turn(a[..., ::2], a[..., 1::2], frequencies) for a in (q[..., 20:], key[:, None])
         )
-        q, k = (
-            np.concatenate([q[..., :20], rope], 2),
-            np.concatenate([kv[..., :20], key.repeat(4, 1)], 2),
-        )
+        q = np.concatenate([q[..., :20], rope], 2)
+        k = np.concatenate([kv[..., :20], key.repeat(4, 1)], 2)
         return self.linear(at + "wo", _attend(q, k, kv[..., 20:]))

@@ -27,10 +27,8 @@ def translate(settings: Settings, family: str, v2: bool = False) -> ModelConfig:
         yarn=yarn,
     )
     moe = _moe(settings, v2)
-    dense, period = (
-        settings.count("first_k_dense_replace", 0, 0),
-        settings.count("moe_layer_freq", 1),
-    )
+    dense = settings.count("first_k_dense_replace", 0, 0)
+    period = settings.count("moe_layer_freq", 1)
     layers = [
         LayerConfig(
             attention,

@@ -82,11 +82,9 @@ def check_tuning(tuning: TuningTable | None) -> None:
 
 def rank(case: Case) -> tuple[tuple[str, ...], str]:
     """The backends, best first, and why."""
-    few, many, vendor = (
-        ("triton", "xla", "mosaic"),
-        ("mosaic", "triton", "xla"),
-        ("xla", "mosaic", "triton"),
-    )
+    few = ("triton", "xla", "mosaic")
+    many = ("mosaic", "triton", "xla")
+    vendor = ("xla", "mosaic", "triton")
     if case.is_linear and case.numerics.bits == 16:
         return vendor, "the vendor's library is best when unquantized"
     if case.is_linear:
