@@ -58,6 +58,14 @@ def test_preferred_and_banned_blocks(rng, backend):
             assert set(mine) == ({5, -1} if sequence else {5, 1, 3 + head[3:5].argmax()})
 
 
+def test_no_score_displaces_a_forced_block(rng, backend):
+    """Infinity is what `prefer` gives a block."""
+    batch = arrays.ragged_batch(rng, [1], [700], 128)
+    scores = jnp.full((1, 2, batch.page_table.shape[1]), jnp.inf).at[0, 1].set(jnp.nan)
+    chosen = top_blocks(scores, batch, Selection(top_k=3, first_blocks=1), backend=backend)
+    assert chosen.tolist() == [[[0, 1, 5], [0, 1, 5]]]
+
+
 def test_any_block_size_and_forced_blocks_in_chunks(rng, monkeypatch):
     monkeypatch.setattr(paging, "CHUNK", 16)
     selection = Selection(block_size=6, top_k=5, first_blocks=1, local_blocks=2)

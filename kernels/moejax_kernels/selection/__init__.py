@@ -100,7 +100,8 @@ def select_blocks(
     """`block_scores` and then `top_blocks`, in memory that is linear in the context.
 
     `prefer`, integers [B, blocks], overrules a sequence's scores. A positive block beats all that
-    are not. A negative one is never kept but by the queries in it, and may leave a -1 in its place.
+    are neither positive nor forced. A negative one is never kept but by the queries in it, and may
+    leave a -1 in its place.
     """
     size = selection.block_size
     score = _scorer(q, keys, batch, size, backend)

@@ -42,6 +42,7 @@ def top_blocks(scores: jax.Array, batch: RaggedBatch, selection: Selection) -> j
     own = locate(batch, len(scores))[1][:, None, None] // selection.block_size
     block, none = jnp.arange(scores.shape[2]), scores.shape[2]
     forced = (block < selection.first_blocks) | (block > own - selection.local_blocks)
+    scores = jnp.fmin(scores, jnp.finfo(jnp.float32).max)  # None may tie with a forced block.
     merit = jnp.where(block > own, -jnp.inf, jnp.where(forced, jnp.inf, scores))
     best = lax.top_k(merit, min(selection.top_k, none))[1]
     best = jnp.sort(jnp.where(best > own, none, best))
