@@ -11,6 +11,7 @@ from moejax import Intervention, Record
 from moejax.engine import programs
 from moejax.engine.flat import FlatModel
 from moejax.engine.inputs import decode_inputs
+from moejax.probes import diagnosis
 from tests.support import arrays, drafts, small, tiny
 from tests.support.errors import refused
 from tests.support.granite import GRANITE, TEXT, one_at_a_time
@@ -19,13 +20,12 @@ ALL = Record(experts=True, blocks=True, hidden="all")
 PROMPT = np.random.default_rng(0).integers(90, size=150).tolist()
 
 
-def assert_same(got, want, tokens=None):
-    rows = slice(tokens)
-    np.testing.assert_array_equal(got.token_ids[rows], want.token_ids[rows])
+def assert_same(got, want):
+    np.testing.assert_array_equal(got.token_ids, want.token_ids)
     for name in ("experts", "blocks", "expert_weights", "hidden"):
         assert getattr(got, name).keys() == getattr(want, name).keys()
         for layer, array in getattr(want, name).items():
-            np.testing.assert_allclose(getattr(got, name)[layer][rows], array[rows], atol=2e-4)
+            np.testing.assert_allclose(getattr(got, name)[layer], array, atol=2e-4)
 
 
 def oracle_trace(source, ids):
@@ -96,7 +96,11 @@ def test_blocks_are_positions_in_the_sequence():
 
 @pytest.mark.slow
 def test_generation_records_what_a_forward_pass_does(monkeypatch):
-    """With shared prefixes, chunks, several trips, slots that are reused, and preemption."""
+    """With shared prefixes, chunks, several trips, slots that are reused, and preemption.
+
+    Each layer of the forward pass takes the recorded input. Over all three, float32's rounding
+    grows to 6e-4 in transformers too, by an amount that depends on the processor.
+    """
     lm = tiny.load("m3", cache_bytes=4 * tiny.load("m3")._engine.limits.page_bytes, max_batch=2)
     monkeypatch.setattr(lm._engine, "most_chunk", 64)
     prompts = [PROMPT + PROMPT[:90], PROMPT + PROMPT[:95], PROMPT[:5]]
@@ -106,7 +110,8 @@ def test_generation_records_what_a_forward_pass_does(monkeypatch):
         o.token_ids for o in lm.generate(prompts, **settings)
     ]
     for prompt, out in zip(prompts, outs, strict=True):
-        assert_same(out.trace, lm.trace(prompt + out.token_ids[:-1], ALL))
+        want, _ = diagnosis._run(lm, prompt + out.token_ids[:-1], ALL, out.trace, patched=True)
+        assert_same(out.trace, want)
 
 
 @pytest.mark.slow
