@@ -42,26 +42,25 @@ class Flattener:
     def __init__(self, model: Decoder) -> None:
         self.model = model
         self._flat: FlatModel | None = None
-        self._nodes: list[Any] = []
+        self._variables: list[nnx.Variable[Any]] = []
+        self._modules: list[nnx.Module] = []
         self._seen: list[Any] = []
 
     def __call__(self) -> FlatModel:
-        now = _contents(self._nodes)
+        now = self._contents()
         if self._flat and len(now) == len(self._seen) and all(map(operator.is_, now, self._seen)):
             return self._flat
-        flat, graph = FlatModel.of(self.model), nnx.iter_graph(self.model)
-        self._nodes = [node for _, node in graph if isinstance(node, nnx.Module | nnx.Variable)]
-        self._seen = _contents(self._nodes)
+        flat, nodes = FlatModel.of(self.model), [node for _, node in nnx.iter_graph(self.model)]
+        self._variables = [node for node in nodes if isinstance(node, nnx.Variable)]
+        self._modules = [node for node in nodes if isinstance(node, nnx.Module)]
+        self._seen = self._contents()
         # A user's own module may change in ways that its attributes do not show.
-        self._flat = flat if all(map(_is_known, self._nodes)) else None
+        self._flat = flat if all(map(_is_known, self._variables + self._modules)) else None
         return flat
 
-
-def _contents(nodes: list[Any]) -> list[Any]:
-    found: list[Any] = []
-    for node in nodes:
-        found += [node.get_raw_value()] if isinstance(node, nnx.Variable) else vars(node).values()
-    return found
+    def _contents(self) -> list[Any]:
+        attributes = [value for module in self._modules for value in vars(module).values()]
+        return attributes + [variable.get_raw_value() for variable in self._variables]
 
 
 def _is_known(node: Any) -> bool:
