@@ -2,7 +2,7 @@
 
 python benchmarks/many_prompts.py [--max-batch N] [--cache-bytes N]
 
-The prompts are random, so they share no prefix. The first pass compiles, and the second is timed.
+The prompts are random, so they share no prefix. Every program is compiled before the clock starts.
 """
 
 import argparse
@@ -23,19 +23,26 @@ parser.add_argument("--cache-bytes", type=int)
 options = vars(parser.parse_args())
 count = options.pop("prompts")
 lm = moejax.random(**options, quantize="fp8-block", max_context=1300 + 256)
+engine, rng = engine_of(lm), np.random.default_rng(0)
 
-for name in ("with compiling", "compiled"):
-    rng = np.random.default_rng(0)
-    requests = [
-        Request(
-            rng.integers(lm.model.config.vocab_size, size=rng.integers(700, 1301)).tolist(),
-            Settings(max_new_tokens=int(rng.integers(20, 257))),
-            index,
-        )
-        for index in range(count)
-    ]
-    start = time.perf_counter()
-    engine_of(lm).generate(requests)
-    seconds = time.perf_counter() - start
-    read, made = (sum(len(getattr(r, part)) for r in requests) for part in ("prompt", "token_ids"))
-    print(f"{name}: {seconds:.1f} s for {read:,} prompt tokens and {made:,} new ones", flush=True)
+
+def prompt(length: int) -> list[int]:
+    return rng.integers(lm.model.config.vocab_size, size=length).tolist()
+
+
+requests = [
+    Request(prompt(rng.integers(700, 1301)), Settings(max_new_tokens=int(rng.integers(20, 257))), n)
+    for n in range(count)
+]
+
+width, chunk = min(count, engine.limits.max_batch), engine.least_chunk
+while chunk <= engine.most_chunk:  # Each size of prefill, and the decode loop.
+    length = min(max(chunk // width, 1), 1300)
+    engine.generate([Request(prompt(length), Settings(max_new_tokens=2)) for _ in range(width)])
+    chunk *= 2
+
+start = time.perf_counter()
+engine.generate(requests)
+seconds = time.perf_counter() - start
+read, made = (sum(len(getattr(r, part)) for r in requests) for part in ("prompt", "token_ids"))
+print(f"{seconds:.1f} s for {read:,} prompt tokens and {made:,} new ones")
