@@ -2,7 +2,7 @@
 
 For a GPU machine with no network, save the layer elsewhere first:
     python -m tests.support.granite layer.npz
-    pytest -m gpu --granite-layer layer.npz
+    pytest -m gpu tests --granite-layer=layer.npz
 """
 
 import sys
