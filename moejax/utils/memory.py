@@ -54,6 +54,8 @@ def _free_on_accelerator(device: Any) -> int:
     """JAX cannot reach its limit if other processes hold memory that it has not claimed yet."""
     stats = device.memory_stats()
     limit, claimed = stats["bytes_limit"], stats.get("pool_bytes", 0)
+    if not limit and devices.gpu():  # The `cuda_async` allocator has none unless it preallocates.
+        return _unclaimed_on_gpu(device.local_hardware_id)
     if claimed < limit and devices.gpu():
         limit = min(limit, claimed + _unclaimed_on_gpu(device.local_hardware_id))
     return limit - stats["bytes_in_use"]
