@@ -44,12 +44,25 @@ def tokens(rng: Generator, count: int, width: int, format: str) -> jax.Array:
 
 def weight(rng: Generator, shape: Sequence[int], format: str) -> Weight:
     """A matrix [..., N, K] in `format`, which is a dtype or a quantized format."""
+    if format == "int4":
+        return int4_weight(rng, shape)
     block = _BLOCKS.get(format, (128, 128))
     values = jnp.asarray(_uneven(rng, shape, *block) * shape[-1] ** -0.5)
     if format == "fp8-channel":  # Each row is quantized as a matrix of its own.
         rows = quantize(values[..., None, :], "fp8-tensor")
         return QuantizedArray(rows.values[..., 0, :], rows.scales[..., 0], format)
     return quantize(values, format) if "fp" in format else values.astype(format)
+
+
+def int4_weight(
+    rng: Generator, shape: Sequence[int], group: int = 32, dtype: str = "bfloat16"
+) -> QuantizedArray:
+    """A matrix [..., N, K] in int4, with a scale of `dtype` for each `group` inputs."""
+    *lead, k = shape
+    codes = np.clip(np.rint(3 * rng.standard_normal(shape, np.float32)) + 8, 0, 15).astype(np.uint8)
+    scales = 2 ** rng.uniform(-2, 1, (*lead, -(-k // group))) * k**-0.5 / 3
+    packed = jnp.asarray(codes[..., ::2] | codes[..., 1::2] << 4)
+    return QuantizedArray(packed, jnp.asarray(scales, dtype), "int4", (1, group))
 
 
 def ragged_batch(

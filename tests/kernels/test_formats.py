@@ -8,7 +8,7 @@ import pytest
 
 from moejax_kernels import QuantizedArray, Swiglu, experts, linear, quantize, testing
 from moejax_kernels.errors import BackendError
-from moejax_kernels.ops.linear import reference
+from moejax_kernels.ops.linear import linears, reference
 from moejax_kernels.quantization.minifloats import FP8
 from tests.support import arrays, simulate
 from tests.support.expert_layer import check, choices
@@ -82,6 +82,57 @@ def test_every_code_is_widened_exactly(rng, backend, format, tokens):
     np.testing.assert_array_equal(got.astype(jnp.float32), reference.matrix(weight).T[:tokens])
 
 
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, "bfloat16"), (64, "bfloat16"), (64, "float32")])
+def test_every_int4_code_gives_the_nearest_bfloat16(rng, backend, tokens, dtype):
+    """One-hot inputs read the weights out, under scales of either sign and very unequal sizes."""
+    codes = rng.integers(256, size=(256, 32), dtype=np.uint8)
+    codes[:, 0] = np.arange(256)
+    scales = rng.choice([-1, 1], (256, 2)) * 2 ** rng.uniform(-80, 26, (256, 2))
+    scales = jnp.asarray(scales.astype(jnp.bfloat16), dtype)
+    weight = QuantizedArray(jnp.asarray(codes), scales, "int4")
+    got = linear(jnp.eye(tokens, 64, dtype=jnp.bfloat16), weight, backend=backend)
+    np.testing.assert_array_equal(got, reference.matrix(weight).T[:tokens].astype(jnp.bfloat16))
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize(
+    ("group", "dtype", "activations"),
+    [(32, "float32", "unquantized"), (64, "bfloat16", "fp8"), (128, "bfloat16", "unquantized")],
+)
+def test_int4_in_other_groups_and_with_float32_scales(
+    rng, backend, group, dtype, activations, tokens
+):
+    """A row has an odd number of the larger groups, and its last group of 128 is partial."""
+
+    def regroup(matrices):
+        return [testing.int4_weight(rng, matrix.shape, group, dtype) for matrix in matrices]
+
+    sizes = {"count": 3, "hidden": 320, "width": 64}
+    check(rng, backend, choices(rng, tokens, 3, 2), "int4", activations, change=regroup, **sizes)
+    weight = testing.int4_weight(rng, (21, 320), group, dtype)
+    check_linear(testing.tokens(rng, tokens, 320, "int4"), weight, activations, backend)
+
+
+@pytest.mark.parametrize(("tokens", "group"), [(1, 128), (17, 32)])
+def test_int4_weights_share_a_launch_if_their_scales_are_alike(rng, backend, tokens, group):
+    kinds = [(128, "bfloat16"), (128, "bfloat16"), (128, "float32"), (72, "float32")]
+    weights = [testing.int4_weight(rng, (n, 128), group, dtype) for n, dtype in kinds]
+    x = testing.tokens(rng, tokens, 128, "int4")
+    got = linears(x, weights, [None] * 4, activations="auto", backend=backend, tuning=None)
+    assert [part.start for part in got] == [0, 128 * (backend == "triton")] * 2
+    for part, weight in zip(got, weights, strict=True):
+        assert testing.error(part.take(), reference.linear(x, weight, False)) < 4e-3
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_an_absurd_int4_scale_is_right_or_not_finite(backend, tokens):
+    scales = jnp.array([[2.0**27] * 2, [np.nan] * 2], jnp.bfloat16)
+    weight = QuantizedArray(jnp.full((2, 32), 0x99, jnp.uint8), scales, "int4")
+    large, nan = linear(jnp.ones((tokens, 64), jnp.bfloat16), weight, backend=backend)[0].tolist()
+    assert large == 2.0**33 or not np.isfinite(large)
+    assert not np.isfinite(nan)
+
+
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_an_absurd_scale_is_right_or_not_finite(backend, tokens):
     scales = jnp.array([[127 + 34] * 2, [255] * 2], jnp.uint8)
@@ -128,6 +179,7 @@ def test_what_the_kernels_cannot_read_is_named(rng):
     with simulate.interpreted():
         for weight, name, obstacle in [
             (mxfp4, "triton", "96 inputs are not a multiple of 64"),
+            (testing.int4_weight(rng, (8, 96), 16), "triton", r"\(1, 16\), not \(1, 32\) or"),
             (dataclasses.replace(tensor, power_of_two=True), "triton", "power of two"),
             (testing.weight(rng, (8, 96), "mxfp8"), "mosaic", "does not read mxfp8"),
         ]:

@@ -135,6 +135,7 @@ def any_table(problem, kernel, seed):
         ("mxfp8", "mx"),
         ("mxfp4", None),
         ("nvfp4", "amax"),
+        ("int4", None),
     ],
 )
 def test_any_plan_is_right(rng, backend, format, scaling):

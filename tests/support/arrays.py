@@ -15,7 +15,8 @@ FORMATS = {
     ("fp8-block", "unquantized"): 4e-3,
     ("fp8-block", "fp8"): 1e-2,
 }
-OTHER_FORMATS = ("fp8-tensor", "fp8-channel", "mxfp8", "mxfp4", "nvfp4")  # With block FP8's bounds.
+# These have block FP8's bounds.
+OTHER_FORMATS = ("fp8-tensor", "fp8-channel", "mxfp8", "mxfp4", "nvfp4", "int4")
 
 
 def with_input_scale(rng, weight):

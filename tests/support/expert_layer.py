@@ -33,6 +33,8 @@ def check(
     got = experts(*args, **options, activations=activations, backend=backend, tuning=tuning)
     assert got.dtype == x.dtype
     # Two GEMMs in a row: twice the bound of one.
-    bound = 2 * arrays.FORMATS["fp8-block" if "fp" in format else format, activations]
+    bound = (
+        2 * arrays.FORMATS["fp8-block" if format in arrays.OTHER_FORMATS else format, activations]
+    )
     assert testing.error(got, reference.experts(*args, activations == "fp8", **options)) < bound
     return args, got

@@ -221,7 +221,12 @@ def _narrow_floats():
         a, b = (word[..., None].copy().view(jnp.bfloat16) for word in words)
         return (a * b).view(np.uint32)[..., 0]
 
+    def multiply_add_pairs(*words):
+        a, b, c = (word[..., None].copy().view(jnp.bfloat16).astype(np.float64) for word in words)
+        return (a * b + c).astype(jnp.bfloat16).view(np.uint32)[..., 0]
+
     meanings = {
+        triton_packed.MULTIPLY_ADD_PAIRS.value: multiply_add_pairs,
         triton_packed.MULTIPLY_PAIRS.value: multiply_pairs,
         triton_packed.MERGE_SIGNS.value: lambda a, b: a & 0x88008800 | b & 0x77FF77FF,
         triton_parts.WAIT_FOR_WGMMA.value: lambda: np.zeros(1, np.uint32),

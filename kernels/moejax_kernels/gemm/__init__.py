@@ -18,6 +18,7 @@ from moejax_kernels.quantization.formats import (
 
 MOSAIC_TILE = 128  # Rows of a Mosaic tile: two warpgroups of 64.
 SCALINGS = (None, "amax", "power", "mx", "row", "fixed")
+_INT4_BLOCKS = ((1, 32), (1, 64), (1, 128))
 
 
 class Numerics(NamedTuple):
@@ -28,10 +29,12 @@ class Numerics(NamedTuple):
         scaling: None if the inputs are not rounded to FP8. Otherwise their scale is, for each 128,
             set by their "amax" or that rounded up to a "power" of two; such a power for each 32
             ("mx"); set by the amax of the whole "row"; or "fixed" by the weight.
+        group: the inputs that share an int4 weight's scale, where that is not the usual number.
     """
 
     format: str
     scaling: str | None
+    group: int | None = None
 
     @property
     def bits(self) -> int:
@@ -40,12 +43,17 @@ class Numerics(NamedTuple):
     @property
     def span(self) -> int:
         """The number of inputs that share a weight's scale, or 0 if a row has only one."""
-        return FORMATS[self.format].block[1] if self.format in FORMATS else 0
+        return self.group or (FORMATS[self.format].block[1] if self.format in FORMATS else 0)
+
+    @property
+    def scaled_blocks(self) -> bool:
+        """Whether a weight's scale is shared by 128 outputs of 128 inputs."""
+        return self.format == "fp8-block"
 
     @property
     def planes(self) -> int:
         """How many packed weights fit in 16 bits, if they are dequantized in registers; else 0."""
-        return 16 // self.bits if 0 < self.span < GROUP else 0
+        return 16 // self.bits if self.span and not self.scaled_blocks else 0
 
     @property
     def scaled_rows(self) -> bool:
@@ -55,7 +63,7 @@ class Numerics(NamedTuple):
     @property
     def scaled_per_step(self) -> bool:
         """Whether the partial sum over each 128 inputs must be multiplied by a scale."""
-        return self.scaled_rows or self.span == GROUP
+        return self.scaled_rows or self.scaled_blocks
 
     @property
     def upcast(self) -> bool:
@@ -115,8 +123,8 @@ def operands(weight: Weight, bias: jax.Array | None = None) -> GemmWeight:
         return GemmWeight(weight, None, None, bias)
     if block_of(weight)[1]:
         scales = weight.scales
-        if scales.dtype.itemsize == 1 and scales.size % 4:  # They are read a word at a time.
-            scales = jnp.pad(scales.ravel(), (0, -scales.size % 4))
+        if short := -scales.size % (4 // scales.dtype.itemsize):  # They are read a word at a time.
+            scales = jnp.pad(scales.ravel(), (0, short))
         return GemmWeight(weight.values, scales, weight.global_scale, bias)
     return GemmWeight(weight.values, None, weight.scales, bias)
 
@@ -152,7 +160,10 @@ def numerics_for_weight(weight: Weight, fp8: bool) -> Numerics:
         scaling = "row"
     else:
         scaling = "power" if weight.power_of_two else "amax"
-    return Numerics(format_of(weight), scaling)
+    format, group = format_of(weight), None
+    if isinstance(weight, QuantizedArray) and format == "int4":
+        group = None if block_of(weight) == FORMATS[format].block else block_of(weight)[1]
+    return Numerics(format, scaling, group)
 
 
 def fixed_scale(weight: Weight, numerics: Numerics) -> jax.Array | None:
@@ -178,10 +189,9 @@ def obstacles(
 
 def _triton_obstacle(weight: Weight, numerics: Numerics) -> str | None:
     if isinstance(weight, QuantizedArray):
-        if weight.format == "int4":
-            return "it does not read int4"
-        if block_of(weight) != FORMATS[weight.format].block:
-            return f"the blocks are {block_of(weight)}, not {FORMATS[weight.format].block}"
+        blocks = _INT4_BLOCKS if weight.format == "int4" else (FORMATS[weight.format].block,)
+        if block_of(weight) not in blocks:
+            return f"the blocks are {block_of(weight)}, not {' or '.join(map(str, blocks))}"
         if weight.power_of_two and numerics.scaling == "row":
             return "it does not round a whole row's scale to a power of two"
     k, unit = weight.shape[-1], 16 * (numerics.planes or 1)

@@ -30,7 +30,7 @@ def group_into_launches(weights: Sequence[Weight], tokens: int) -> list[list[Wei
 def _may_follow(last: Weight, weight: Weight) -> bool:
     if not isinstance(last, QuantizedArray) or not isinstance(weight, QuantizedArray):
         return False
-    kinds = {(jax.tree.structure(w), formats.block_of(w)) for w in (last, weight)}
+    kinds = {(jax.tree.structure(w), formats.block_of(w), w.scales.dtype) for w in (last, weight)}
     return len(kinds) == 1 and last.input_scale is None and last.shape[0] % GROUP == 0
 
 

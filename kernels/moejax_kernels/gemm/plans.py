@@ -87,7 +87,7 @@ def config_choices(problem: GemmProblem, kernel: str) -> dict[str, tuple[int, ..
         return sizes | {"warps": (1, 2, 4, 8), "stages": (1, 2, 3, 4), "splits": (1,)}
     by_step = problem.numerics.scaled_per_step
     return {
-        "columns": (32, 64, 128) if problem.numerics.span == GROUP else (32, 64, 128, 256),
+        "columns": (32, 64, 128) if problem.numerics.scaled_blocks else (32, 64, 128, 256),
         "depth": (GROUP, 2 * GROUP, 4 * GROUP) if by_step else (64, 128, 256, 512),
         "warps": (2, 4, 8, 16),
         "stages": (2, 3, 4, 5, 6, 8),
@@ -127,7 +127,7 @@ def default_tile_plan(problem: GemmProblem, rows: int | None = None) -> GemmPlan
     if rows > 32:
         gated, last = TileConfig(128, 128, 8, 3), TileConfig(128, 128, 4, 3)
         if rows > 64:
-            last = TileConfig(128 if numerics.span == GROUP else 256, 128, 8, 3)
+            last = TileConfig(128 if numerics.scaled_blocks else 256, 128, 8, 3)
     elif numerics.upcast:
         depth = 256 if rows <= 16 else 128
         gated, last = TileConfig(64, depth, 4, 3), TileConfig(128, depth, 4, 3)
@@ -159,7 +159,8 @@ def _fitted(config: TileConfig, numerics: Numerics, rows: int, matrices: int) ->
     limit = _SHARED_BYTES.get(devices.required_gpu().capability, _MIN_SHARED_BYTES)
     inputs = rows * (2 if numerics.upcast else numerics.bits // 8)
     inputs *= matrices if numerics.scaling == "fixed" else 1
-    step = matrices * config.columns * numerics.bits // 8 + inputs
+    bits = numerics.bits + (numerics.format == "int4")  # Its scales may be float32.
+    step = matrices * config.columns * bits // 8 + inputs
     while config.stages > 2 and config.stages * config.depth * step > limit:
         if config.depth > (GROUP if numerics.scaled_per_step else 64):
             config = dataclasses.replace(config, depth=config.depth // 2)

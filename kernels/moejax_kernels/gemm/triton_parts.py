@@ -37,7 +37,7 @@ def _load_flat(ptr: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_scales(
+def _load_byte_scales(
     ptr: tl.tensor, output: tl.tensor, step: tl.tensor, live: tl.tensor, ROW: tl.constexpr,
     STEP: tl.constexpr, PARTIAL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -63,6 +63,26 @@ def _load_scales(
 
 
 @triton.jit
+def _load_wide_scales(
+    ptr: tl.tensor, output: tl.tensor, step: tl.tensor, live: tl.tensor, ROW: tl.constexpr,
+    STEP: tl.constexpr, PARTIAL: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`_load_step` for float32 scales, or for bfloat16 ones, which are read as words too."""
+    word_ptr = ptr.to(tl.pointer_type(tl.uint32))
+    if ptr.dtype.element_ty == tl.float32:
+        scales = _load_step(ptr, output, step, live, ROW, STEP, PARTIAL)
+    elif ROW % 2 == 0 and STEP % 2 == 0:
+        words = _load_step(word_ptr, output, step, live, ROW // 2, STEP // 2, PARTIAL)
+        scales = tl.join(words, words >> 16).reshape(output.shape[0], STEP).to(tl.uint16)
+    else:  # Each is taken from whichever half of a word it lies in.
+        at = step * STEP + tl.arange(0, STEP)[None, :]
+        half = output * ROW + at
+        words = _load_flat(word_ptr + (half >> 1), live & (at < ROW) if PARTIAL else live)
+        scales = (words >> 16 * (half.to(tl.uint32) & 1)).to(tl.uint16)
+    return scales.to(ptr.dtype.element_ty, bitcast=True)
+
+
+@triton.jit
 def load_weights(
     w: Pointers, output: tl.tensor, step: tl.tensor, live: tl.tensor, K: tl.constexpr,
     DEPTH: tl.constexpr, SPAN: tl.constexpr, PLANES: tl.constexpr, PARTIAL: tl.constexpr,
@@ -76,7 +96,13 @@ def load_weights(
         words = _load_step(
             ptr, output, step, live, K // (2 * PLANES), DEPTH // (2 * PLANES), PARTIAL
         )
-        scales = _load_scales(w[1], output, step, live, K // SPAN, DEPTH // SPAN, PARTIAL)
+        spans: tl.constexpr = (K + SPAN - 1) // SPAN
+        if w[1].dtype.element_ty.primitive_bitwidth == 8:
+            scales = _load_byte_scales(w[1], output, step, live, spans, DEPTH // SPAN, PARTIAL)
+        elif SPAN <= DEPTH:
+            scales = _load_wide_scales(w[1], output, step, live, spans, DEPTH // SPAN, PARTIAL)
+        else:
+            scales = _load_wide_scales(w[1], output, step // (SPAN // DEPTH), live, spans, 1, False)
         values = upcast(words, scales, PLANES)
     else:
         values = _load_step(w[0], output, step, live, K, DEPTH, PARTIAL)

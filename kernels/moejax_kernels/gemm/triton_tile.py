@@ -49,9 +49,9 @@ def _load_rows(
 @triton.jit
 def _accumulate(
     total: tl.tensor, values: tl.tensor, x: tl.tensor, x_scale: tl.tensor, scale_ptr: tl.tensor,
-    block: tl.tensor, SPAN: tl.constexpr, SCALED: tl.constexpr,
+    block: tl.tensor, BLOCKS: tl.constexpr, SCALED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    if SPAN == GROUP:
+    if BLOCKS:
         total += dot(values, x, None) * (x_scale * tl.load(scale_ptr + block))
     elif SCALED:  # A step at a time, which also makes up for the short mantissa of an FP8 sum.
         total += dot(values, x, None) * x_scale
@@ -69,14 +69,15 @@ def _add_step(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Adds a step of the weights' rows `output`, times the inputs, to the sums [COLUMNS, ROWS]."""
     scaled: tl.constexpr = x[1] is not None
+    blocks: tl.constexpr = SPAN == GROUP and not PLANES
     rows, scale = _load_rows(x, row, real, step, R, K, DEPTH, PARTIAL)
     values = load_weights(w, output, step, True, K, DEPTH, SPAN, PLANES, PARTIAL)
-    total = _accumulate(total, values, rows, scale, w[1], block + step, SPAN, scaled)
+    total = _accumulate(total, values, rows, scale, w[1], block + step, blocks, scaled)
     if up_x[0] is not None:
         rows, scale = _load_rows(up_x, row, real, step, R, K, DEPTH, PARTIAL)
     if up[0] is not None:
         values = load_weights(up, output, step, True, K, DEPTH, SPAN, PLANES, PARTIAL)
-        total_up = _accumulate(total_up, values, rows, scale, up[1], block + step, SPAN, scaled)
+        total_up = _accumulate(total_up, values, rows, scale, up[1], block + step, blocks, scaled)
     return total, total_up
 
 

@@ -86,7 +86,7 @@ def _load_groups(
         w, output, w_group, w_live, K, GROUP, SPAN, PLANES, GROUP * (K // GROUP) < K
     )
     scale = 1.0
-    if SPAN == GROUP:
+    if SPAN == GROUP and not PLANES:
         scale = tl.load(w[1] + block, live, 0.0)
     return values, scale
 

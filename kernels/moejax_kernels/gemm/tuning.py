@@ -26,8 +26,12 @@ class Entry(NamedTuple):
 
 
 def bucket(problem: GemmProblem) -> GemmProblem:
-    """An entry serves its power of two of tokens, and the counts down to the one before."""
-    return problem._replace(tokens=1 << (problem.tokens - 1).bit_length())
+    """An entry serves its power of two of tokens, and the counts down to the one before.
+
+    In int4, it serves groups of every size.
+    """
+    numerics = problem.numerics._replace(group=None)
+    return problem._replace(numerics=numerics, tokens=1 << (problem.tokens - 1).bit_length())
 
 
 class TuningTable:
@@ -82,7 +86,8 @@ def shipped(device: str) -> TuningTable | None:
 
 
 def _to_fields(problem: GemmProblem, entry: Entry) -> dict[str, Any]:
-    key = {"shape": problem.shape, "top_k": problem.top_k, **problem.numerics._asdict()}
+    format, scaling, _ = problem.numerics
+    key = {"shape": problem.shape, "top_k": problem.top_k, "format": format, "scaling": scaling}
     return key | {"tokens": problem.tokens, **dataclasses.asdict(entry.plan), "us": entry.us}
 
 
