@@ -21,12 +21,13 @@ from moejax_kernels.gemm import Numerics, numerics_for_weight
 from moejax_kernels.gemm.planning import plan_gemm
 from moejax_kernels.gemm.plans import GemmProblem
 from moejax_kernels.quantization.formats import Weight, abstract_quantized, fp8_inputs
+from moejax_kernels.quantization.minifloats import from_exponent
 from moejax_kernels.quantization.rounding import QUANTIZE_FORMATS
 from moejax_models.weights.precision import Precision
 from moejax_models.weights.random_init import random_weight
 from moejax_models.weights.specs import WeightSpec, size_in_bytes
 
-FORMATS = ("bfloat16", *QUANTIZE_FORMATS, "fp8-channel")
+FORMATS = ("bfloat16", *QUANTIZE_FORMATS, "fp8-channel", "int4")
 _COLD_BYTES, _MAX_COPIES = 200e6, 128  # Weights are rotated until they are four times L2.
 # For a result that is computed once, on which XLA need not spend minutes of tuning.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -58,12 +59,12 @@ def make_weights(shape: tuple[int, ...], numerics: Numerics) -> list[Weight]:
         if not isinstance(weight, QuantizedArray):
             return weight
         fixed = jnp.full((*spec.shape[:-2], 1, 1), 2.0**-5, jnp.float32)
+        want = abstract_quantized(spec.shape, numerics.format).scales
+        scales = from_exponent(weight.scales) * 0.6 if numerics.format == "int4" else weight.scales
         return dataclasses.replace(
             weight,
             format=numerics.format,
-            scales=jnp.broadcast_to(
-                weight.scales, abstract_quantized(spec.shape, numerics.format).scales.shape
-            ),
+            scales=jnp.broadcast_to(scales.astype(want.dtype), want.shape),
             input_scale=fixed if numerics.scaling == "fixed" else None,
             power_of_two=numerics.scaling == "power",
         )
@@ -72,8 +73,12 @@ def make_weights(shape: tuple[int, ...], numerics: Numerics) -> list[Weight]:
 
 
 def _generated_as(format: str) -> str | None:
-    """`quantize` does not make fp8-channel, so that repeats a matrix's scale for each output."""
-    return {"bfloat16": None, "fp8-channel": "fp8-tensor"}.get(format, format)
+    """What stands in for the formats that `quantize` does not make.
+
+    fp8-channel repeats a matrix's scale for each output. int4 reads MXFP4's codes as integers, with
+    scales that keep the weights about as large.
+    """
+    return {"bfloat16": None, "fp8-channel": "fp8-tensor", "int4": "mxfp4"}.get(format, format)
 
 
 def router_logits(shape: tuple[int, int, int], top_k: int, routing: str) -> np.ndarray:

@@ -18,11 +18,13 @@ from jax.extend.mlir import ir
 
 from moejax_kernels import RaggedBatch, devices
 from moejax_kernels.errors import BackendError
+from moejax_kernels.quantization.formats import Weight, abstract_quantized
 from moejax_models import presets
 from moejax_models.cache import as_floats
 from moejax_models.context import KernelOptions
 from moejax_models.decoder import Decoder
 from moejax_models.weights.precision import Precision
+from moejax_models.weights.specs import WeightSpec
 
 
 class Target(NamedTuple):
@@ -49,7 +51,7 @@ class Build(NamedTuple):
 
     preset: str
     layer: int
-    quantize: str | None
+    format: str | None
     tokens: int
     sequences: int
     backward: bool = False
@@ -57,7 +59,7 @@ class Build(NamedTuple):
     def __str__(self) -> str:
         phase = "decode" if self.tokens == self.sequences else "prefill"
         phase = "backward" if self.backward else phase
-        return f"{self.preset}, {self.quantize or 'bfloat16'}, {phase}, T={self.tokens}"
+        return f"{self.preset}, {self.format or 'bfloat16'}, {phase}, T={self.tokens}"
 
 
 # Between them, these layers have every kind of attention and every kind of GEMM.
@@ -65,6 +67,7 @@ BUILDS = [
     Build(*layer, *step)
     for layer in [
         ("granite-1b-a400m", 0, None),
+        ("granite-1b-a400m", 0, "int4"),
         ("deepseek-v3", 3, "fp8-block"),
         ("minimax-m3", 3, "mxfp8"),
         ("gpt-oss-20b", 0, "mxfp4"),
@@ -97,10 +100,15 @@ def _trace(layer: Build) -> jax.stages.Traced:
     def integers(*shape: int) -> Any:
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
+    def weight(spec: WeightSpec) -> Weight:
+        if layer.format and spec.role == "matrix":
+            return abstract_quantized(spec.shape, layer.format)
+        return Precision().abstract(spec)
+
     config = presets.preset(layer.preset, 1, layer.layer)
-    model = Decoder(config, Precision(quantize=layer.quantize).abstract, KernelOptions())
+    model = Decoder(config, weight, KernelOptions())
     if layer.backward:
-        argnums = (0,) if layer.quantize else (0, 1)
+        argnums = (0,) if layer.format else (0, 1)
         gradient = jax.grad(lambda x, model, ids: model.loss(ids, embeddings=x), argnums)
         ids = integers(layer.sequences, layer.tokens // layer.sequences)
         x = jax.ShapeDtypeStruct((*ids.shape, config.hidden_size), model.dtype)

@@ -25,7 +25,7 @@ from moejax_kernels.ops.routing import reference as routing_reference
 from moejax_kernels.ops.sparse_attention import reference as sparse_reference
 from moejax_models.cache import PAGE_SIZE
 
-FORMATS = ("bfloat16", "fp8-block", "fp8-channel", "fp8-tensor", "mxfp8", "mxfp4", "nvfp4")
+FORMATS = ("bfloat16", "fp8-block", "fp8-channel", "fp8-tensor", "mxfp8", "mxfp4", "nvfp4", "int4")
 _TOKENS = (1, 24, 640)  # One for each kind of GEMM kernel: GEMV, small tiles and large tiles.
 # For each phase, the new tokens and the lengths of some sequences, one of which is idle.
 _PHASES = {"decode": ([1, 0, 1], [700, 0, 130]), "prefill": ([300, 0, 20], [700, 0, 20])}
@@ -47,7 +47,7 @@ def cases() -> Iterator[tuple[str, Callable[[Generator], Case]]]:
     for format in FORMATS:
         for tokens in _TOKENS:
             yield f"experts, {format}, T={tokens}", bind(_experts, format, tokens)
-    for format in ("fp8-block", "mxfp8"):
+    for format in ("fp8-block", "mxfp8", "int4"):
         for tokens in _TOKENS:
             yield f"linear, {format}, T={tokens}", bind(_linear, format, tokens)
     yield "routing, softmax", bind(_routing, kernels.Routing(top_k=8))

@@ -73,11 +73,12 @@ def test_a_models_problems(hopper_kernels):
 
 
 @pytest.mark.parametrize(
-    "numerics", [("fp8-channel", "row"), ("fp8-tensor", "fixed"), ("fp8-block", "power")]
+    "numerics",
+    [("fp8-channel", "row"), ("fp8-tensor", "fixed"), ("fp8-block", "power"), ("int4", "amax")],
 )
 def test_the_weights_that_are_timed_are_of_the_cases_kind(numerics):
     (weight,) = workloads.make_weights((8, 128), Numerics(*numerics))
-    assert numerics_for_weight(weight, True) == numerics
+    assert numerics_for_weight(weight, True) == Numerics(*numerics)
 
 
 def made_up_us(workload, table):
