@@ -10,7 +10,8 @@ import jax
 from moejax_kernels import requirements
 from moejax_kernels.errors import BackendError
 
-TRITON_CAPABILITY = 89  # The first compute capability with FP8.
+TRITON_CAPABILITY = 80  # The first compute capability with bfloat16.
+_FP8_CAPABILITY = 89  # The first that converts and multiplies FP8.
 
 _NVIDIA_DEVICE = "/dev/nvidiactl"
 
@@ -75,6 +76,14 @@ def machine_obstacle(backend: str) -> str | None:
     if backend == "mosaic" and device.capability != 90:
         return f"it needs compute capability 9.0, and {found}"
     if device.capability < TRITON_CAPABILITY:
-        return f"it needs compute capability 8.9 or more, and {found}"
+        return f"it needs compute capability 8.0 or more, and {found}"
     # The Mosaic GEMM's rows are sorted and quantized by Triton kernels, so both backends need this.
     return requirements.missing()
+
+
+def fp8_obstacle(use: str) -> str | None:
+    """What keeps a kernel from converting or multiplying FP8 for `use`, on a GPU that cannot."""
+    device = gpu()
+    if device is None or device.capability >= _FP8_CAPABILITY:
+        return None
+    return f"it needs compute capability 8.9 for {use}, and this GPU has {device.capability / 10}"

@@ -10,7 +10,10 @@ from moejax_kernels import devices
 
 # The kernels were tuned, and their error bounds measured, with multiplies and adds fused. That is
 # Triton's default only before 3.10.
-COMPILER_OPTIONS = {"enable_fp_fusion": True}
+COMPILER_OPTIONS: dict[str, Any] = {"enable_fp_fusion": True}
+# Below compute capability 8.9, Triton would refuse even a pointer to MXFP8 weights, which are read
+# as bits. Kernels that convert FP8 are kept off those GPUs by `devices.fp8_obstacle`.
+COMPILER_OPTIONS["supported_fp8_dtypes"] = ("fp8e4nv",)
 
 
 @functools.cache

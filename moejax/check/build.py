@@ -36,6 +36,7 @@ class Target(NamedTuple):
 
 TARGETS = {
     80: Target(devices.Gpu("NVIDIA A100", 80, cores=108), 163 * 1024),
+    86: Target(devices.Gpu("NVIDIA A10", 86, cores=72), 99 * 1024),
     89: Target(devices.Gpu("NVIDIA L40S", 89, cores=142), 99 * 1024),
     90: Target(devices.Gpu("NVIDIA H100 80GB HBM3", 90, cores=132), 227 * 1024),
     100: Target(devices.Gpu("NVIDIA B200", 100, cores=148), 227 * 1024),

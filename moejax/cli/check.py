@@ -16,7 +16,7 @@ from moejax_kernels.errors import BackendError
 def check(
     target: Annotated[
         int | None,
-        Option(help="Build for this compute capability, with no GPU: 80, 89, 90, 100 or 120."),
+        Option(help="Build for this compute capability, with no GPU: 80, 86, 89, 90, 100 or 120."),
     ] = None,
 ) -> None:
     """Check that the kernels give right results on this machine, or build them for another."""

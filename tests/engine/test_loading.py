@@ -69,7 +69,9 @@ def test_describe_says_what_runs_where_and_why():
     assert "experts 32x512x1024 fp8-block 1-32 tokens triton at most 12 rows per expert" in lines
     assert "experts 32x512x1024 fp8-block 64-8192 tokens mosaic over 12 rows per expert" in lines
     with simulate.compiled(80):
-        assert "not triton: it needs compute capability 8.9 or more" in lm.describe()
+        assert "not triton: it needs compute capability 8.9 for fp8-block weights" in lm.describe()
+    with simulate.compiled(75):
+        assert "not triton: it needs compute capability 8.0 or more" in lm.describe()
 
 
 def test_importing_changes_no_jax_setting_and_starts_no_backend():

@@ -27,7 +27,7 @@ from moejax_models.decoder import Decoder
 from moejax_models.weights.precision import Precision
 from tests.support import arrays, machine_code, simulate
 
-SHARED_MEMORY = {89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
 
 def shaped(*shape, dtype=jnp.bfloat16):
@@ -66,8 +66,8 @@ def test_expert_layer(capability, format, tokens):
 @pytest.mark.parametrize("capability", [89, 90, 100])
 @pytest.mark.parametrize(
     ("format", "activations", "tokens"),
-    [(format, "auto", tokens) for format in arrays.OTHER_FORMATS for tokens in (1, 8192)]
-    + [("mxfp4", "fp8", 1), ("mxfp4", "auto", 128), ("nvfp4", "fp8", 64)]
+    [(f, "auto", tokens) for f in arrays.OTHER_FORMATS for tokens in (1, 8192) if f != "int4"]
+    + [("mxfp4", "fp8", 1), ("mxfp4", "auto", 128), ("nvfp4", "fp8", 64), ("int4", "auto", 128)]
     + [("fp8-channel", "unquantized", 1), ("fp8-tensor", "fixed", 8192)],
 )
 def test_the_other_formats(capability, format, activations, tokens):
@@ -80,6 +80,15 @@ def test_the_other_formats(capability, format, activations, tokens):
     chosen = shaped(tokens, 4, dtype=jnp.int32), shaped(tokens, 4)
     built = build(capability, layer, shaped(tokens, 2880), *chosen, matrix, matrix, matrix)
     assert built & {"vector_gemm", "tile_gemm", "mosaic"}
+
+
+@pytest.mark.parametrize(
+    ("capability", "format", "tokens"), [(80, "int4", 1), (80, "mxfp8", 64), (86, "mxfp4", 64)]
+)
+def test_packed_weights_need_no_fp8_hardware(capability, format, tokens):
+    layer = functools.partial(linear, activations="unquantized")
+    built = build(capability, layer, shaped(tokens, 2048), weight(format, 4096, 2048))
+    assert ("vector_gemm" if tokens == 1 else "tile_gemm") in built
 
 
 @pytest.mark.parametrize(
@@ -123,11 +132,12 @@ def test_latent_attention(capability, tokens, heads, cache_dtype):
     ("name", "first_layer", "tokens", "capability"),
     [(*layer, n, 90) for layer in (("gpt-oss-20b", 0), ("deepseek-v3", 3)) for n in (1, 8192)]
     + [("qwen3-30b-a3b", 0, 16, capability) for capability in (89, 100)]
+    + [("qwen3-30b-a3b", 0, 64, 80)]
     + [(name, 1, 1, 90) for name in ("minimax-m2", "glm-4.7-flash")],
 )
 def test_a_whole_layer(name, first_layer, tokens, capability):
     """Windows, sinks, biases and sizes that are no multiple of 128; latents and routing groups."""
-    precision = Precision(quantize="fp8-block")
+    precision = Precision(quantize="fp8-block" if capability >= 89 else None)
     options = KernelOptions(kv_cache="fp8" if tokens == 16 else "auto")
     model = Decoder(presets.preset(name, 1, first_layer), precision.abstract, options)
     batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in [(2,), (1,), (1, 64)]))

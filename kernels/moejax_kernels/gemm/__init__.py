@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from moejax_kernels import devices
 from moejax_kernels.quantization.formats import (
     FORMATS,
     GROUP,
@@ -194,8 +195,17 @@ def _triton_obstacle(weight: Weight, numerics: Numerics) -> str | None:
             return f"the blocks are {block_of(weight)}, not {' or '.join(map(str, blocks))}"
         if weight.power_of_two and numerics.scaling == "row":
             return "it does not round a whole row's scale to a power of two"
+        if obstacle := _fp8_obstacle(numerics):
+            return obstacle
     k, unit = weight.shape[-1], 16 * (numerics.planes or 1)
     return f"{k} inputs are not a multiple of {unit}" if k % unit else None
+
+
+def _fp8_obstacle(numerics: Numerics) -> str | None:
+    """MXFP8's values are widened by integer instructions, but NVFP4's scales are converted."""
+    if numerics.format not in ("mxfp8", "mxfp4", "int4"):
+        return devices.fp8_obstacle(f"{numerics.format} weights")
+    return devices.fp8_obstacle("FP8 activations") if numerics.scaling else None
 
 
 def _mosaic_obstacle(weight: Weight, numerics: Numerics) -> str | None:

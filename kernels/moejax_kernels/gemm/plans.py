@@ -11,7 +11,7 @@ from moejax_kernels.quantization.formats import GROUP, Weight
 
 BACKEND_OF = {"vector": "triton", "tile": "triton", "mosaic": "mosaic", "xla": "xla"}
 # For a program's loads, by compute capability; on other GPUs, `_MIN_SHARED_BYTES`.
-_SHARED_BYTES = {90: 220_000, 100: 220_000}
+_SHARED_BYTES = {80: 156_000, 90: 220_000, 100: 220_000}
 _MIN_SHARED_BYTES = 96_000
 
 

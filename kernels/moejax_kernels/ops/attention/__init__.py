@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from moejax_kernels import dispatch
+from moejax_kernels import devices, dispatch
 from moejax_kernels.errors import ArgumentError, check_integer
 from moejax_kernels.ops.attention import autodiff
 from moejax_kernels.paging import KVCache, RaggedBatch, check_batch
@@ -44,7 +44,7 @@ def paged_attention(
         raise ArgumentError(
             f"sinks must be float32 {q.shape[1:2]}; got {sinks.dtype} {sinks.shape}"
         )
-    obstacle = triton_obstacle(q, cache.keys.shape[2])
+    obstacle = triton_obstacle(q, cache.keys.shape[2]) or cache_obstacle(cache)
     choice = dispatch.choose("attention", backend, {"triton": obstacle})
     attend = dispatch.kernel(
         choice, __name__, "attend", q, autodiff.attend, has_backward=cache.scales is None
@@ -59,6 +59,11 @@ def triton_obstacle(q: jax.Array, page_size: int) -> str | None:
     if q.shape[2] not in (32, 64, 128):
         return f"the head size is {q.shape[2]}, not 32, 64 or 128"
     return f"the page size {page_size} is not a multiple of 16" if page_size % 16 else None
+
+
+def cache_obstacle(cache: KVCache) -> str | None:
+    """What keeps this GPU's kernels from reading the cache's dtype."""
+    return None if cache.scales is None else devices.fp8_obstacle("an FP8 cache")
 
 
 def block_obstacle(q: jax.Array, group: int, page_size: int, block_size: int) -> str | None:

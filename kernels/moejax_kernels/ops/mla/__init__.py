@@ -58,4 +58,6 @@ def _obstacle(q: jax.Array, cache: KVCache) -> str | None:
         return f"it takes bfloat16 queries, not {q.dtype}"
     if latent not in (64, 128, 256, 512) or rope not in (16, 32, 64):
         return f"the sizes {latent} and {rope} are not powers of two, 64 to 512 and 16 to 64"
+    if obstacle := attention.cache_obstacle(cache):
+        return obstacle
     return f"the page size {page_size} is not a multiple of 16" if page_size % 16 else None

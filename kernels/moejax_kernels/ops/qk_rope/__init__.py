@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from moejax_kernels import dispatch
+from moejax_kernels import devices, dispatch
 from moejax_kernels.ops.linear import ColumnSlice
 from moejax_kernels.paging import RaggedBatch
 
@@ -57,6 +57,8 @@ def qk_rope(
         shape = len(angles.cos), part.x.size // part.width, part.width
         return jax.ShapeDtypeStruct(shape, part.x.array.dtype) if part.pages is None else part.pages
 
-    choice = dispatch.choose("norm", backend)
+    fp8 = any(part.scale is not None for part in parts)
+    obstacle = devices.fp8_obstacle("an FP8 cache") if fp8 else None
+    choice = dispatch.choose("norm", backend, {"triton": obstacle})
     run = dispatch.kernel(choice, __name__, "qk_rope", list(map(result, parts)))
     return run(parts, angles, batch, eps, offset)

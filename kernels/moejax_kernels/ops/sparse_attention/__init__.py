@@ -51,4 +51,4 @@ def _obstacles(q: jax.Array, cache: KVCache, block_size: int) -> dispatch.Obstac
         mosaic = "it takes 16 heads of size 128 for each KV head, and blocks of 128"
     elif cache.scales is not None:
         mosaic = "it does not read an FP8 cache"
-    return {"triton": triton, "mosaic": mosaic}
+    return {"triton": triton or attention.cache_obstacle(cache), "mosaic": mosaic}
