@@ -72,6 +72,16 @@ def test_a_models_problems(hopper_kernels):
     assert not left
 
 
+def test_a_checkpoint_in_int4_has_problems(hopper_kernels, tmp_path):
+    """The tiny Kimi, with experts that are wide enough for the kernel."""
+    path = tiny.copy("published/kimi-int4", tmp_path) / "config.json"
+    config = json.loads(path.read_text())
+    config["text_config"] |= {"hidden_size": 256, "moe_intermediate_size": 128}
+    path.write_text(json.dumps(config))
+    (problem,), left = cases.problems_of(str(path.parent), LoadOptions(), [16], "experts")
+    assert (problem.shape[1:], problem.numerics, left) == ((128, 256), Numerics("int4", None), [])
+
+
 @pytest.mark.parametrize(
     "numerics",
     [("fp8-channel", "row"), ("fp8-tensor", "fixed"), ("fp8-block", "power"), ("int4", "amax")],
