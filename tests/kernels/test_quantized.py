@@ -9,9 +9,10 @@ import pytest
 from moejax_kernels import QuantizedArray, dequantize, linear, quantize, testing
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.ops.linear import reference
+from moejax_kernels.quantization.folding import fold_scales
 from moejax_kernels.quantization.formats import abstract_quantized
 from moejax_kernels.quantization.minifloats import FP8, to_fp8
-from moejax_kernels.quantization.rounding import QUANTIZE_FORMATS, fold_scales, round_activations
+from moejax_kernels.quantization.rounding import QUANTIZE_FORMATS, round_activations
 
 BLOCK = abstract_quantized((128, 128), "fp8-block")
 

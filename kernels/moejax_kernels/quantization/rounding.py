@@ -1,6 +1,5 @@
 """Rounds weights to a quantized format, and activations to FP8."""
 
-import dataclasses
 import functools
 
 import jax
@@ -24,20 +23,7 @@ def quantize(weight: jax.Array, format: str = "fp8-block") -> QuantizedArray:
         raise ArgumentError(f"quantize takes matrices [..., N, K]; got shape {weight.shape}")
     if FORMATS[format].bits == 4 and weight.shape[-1] % 2:
         raise ArgumentError(f"{format} packs pairs of inputs, and there are {weight.shape[-1]}")
-    return _quantize(weight, format, None)
-
-
-@jax.jit
-def fold_scales(weight: QuantizedArray) -> QuantizedArray:
-    """MXFP8 as block FP8, with what its scales differ by moved into the values' exponents.
-
-    Only values below 2 ** -13 of their block's maximum can change, by becoming subnormal.
-    """
-    folded = _quantize(formats.dequantize(weight), "mxfp8", (GROUP, GROUP))
-    scales = from_exponent(folded.scales)
-    return dataclasses.replace(
-        weight, values=folded.values, scales=scales, format="fp8-block", power_of_two=True
-    )
+    return quantize_in_blocks(weight, format, None)
 
 
 @straight_through
@@ -58,10 +44,13 @@ def activation_group(weight: QuantizedArray) -> int | None:
 def quantize_activations(x: jax.Array, weight: QuantizedArray) -> QuantizedArray:
     """`x` [M, K] in FP8, for a matmul with a weight that has no fixed scale for it."""
     exponents = weight.power_of_two or weight.format.startswith("mx")
-    return _quantize(x, "mxfp8" if exponents else "fp8-block", (1, activation_group(weight) or 0))
+    return quantize_in_blocks(
+        x, "mxfp8" if exponents else "fp8-block", (1, activation_group(weight) or 0)
+    )
 
 
-def _quantize(x: jax.Array, format: str, block: Block | None) -> QuantizedArray:
+def quantize_in_blocks(x: jax.Array, format: str, block: Block | None) -> QuantizedArray:
+    """Rounds `x` [..., N, K] to `format`, with one scale for each `block` or the usual one."""
     bits, usual, _ = FORMATS[format]
     blocks = formats.to_blocks(x.astype(jnp.float32), block or usual)
     # Magnitudes sort as their bits do, with NaN last. A maximum of floats may skip a NaN on a CPU.

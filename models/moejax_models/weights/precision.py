@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from moejax_kernels import QuantizedArray, dequantize, quantize
 from moejax_kernels.errors import ArgumentError, check_choice
+from moejax_kernels.quantization.folding import fold_scales
 from moejax_kernels.quantization.formats import Weight, format_of, fp8_inputs
-from moejax_kernels.quantization.rounding import QUANTIZE_FORMATS, activation_group, fold_scales
+from moejax_kernels.quantization.rounding import QUANTIZE_FORMATS, activation_group
 from moejax_models.weights.specs import WeightSpec
 
 _DTYPES = dict.fromkeys(("float32 router", "selection bias", "sinks", "cache scales"), "float32")
@@ -70,7 +71,7 @@ class Precision:
     def abstract(self, spec: WeightSpec, stored: Weight | None = None) -> Weight:
         """The abstract result of `convert`. `stored` is the abstract weight, if it is quantized."""
         source = jax.ShapeDtypeStruct(spec.shape, jnp.float32) if stored is None else stored
-        return _abstract(self.form(spec), source)
+        return self.form(spec).abstract(source)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +90,10 @@ class WeightForm:
             weight = _dequantize(weight, self.dtype)
         return fold_scales(weight) if self.fold and format_of(weight) == "mxfp8" else weight
 
+    def abstract(self, weight: Weight | jax.ShapeDtypeStruct) -> Weight:
+        """What `convert` makes of an abstract weight."""
+        return _abstract(self, weight)
+
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _dequantize(weight: QuantizedArray, dtype: str) -> jax.Array:
@@ -96,5 +101,5 @@ def _dequantize(weight: QuantizedArray, dtype: str) -> jax.Array:
 
 
 @functools.cache
-def _abstract(form: WeightForm, source: Weight) -> Weight:
+def _abstract(form: WeightForm, source: Weight | jax.ShapeDtypeStruct) -> Weight:
     return jax.eval_shape(form.convert, source)

@@ -39,13 +39,18 @@ class WeightSpec:
 WeightLoader = Callable[[WeightSpec], Weight]  # It may return an abstract array.
 
 
-def named_weights(model: nnx.Module) -> dict[str, Weight]:
-    """Every weight, by the name in its `WeightSpec`."""
+def named_variables(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
+    """The variable that holds each weight, by the name in its `WeightSpec`."""
     return {
-        ".".join(map(str, path)).removesuffix(".weight"): node.get_value()
+        ".".join(map(str, path)).removesuffix(".weight"): node
         for path, node in nnx.iter_graph(model)
         if isinstance(node, nnx.Variable)
     }
+
+
+def named_weights(model: nnx.Module) -> dict[str, Weight]:
+    """Every weight, by the name in its `WeightSpec`."""
+    return {name: variable.get_value() for name, variable in named_variables(model).items()}
 
 
 def size_in_bytes(tree: Any) -> int:
