@@ -3,7 +3,13 @@
 import math
 from typing import NamedTuple
 
-from moejax_kernels.quantization.formats import FORMATS, Weight, format_of, fp8_inputs
+from moejax_kernels.quantization.formats import (
+    FORMATS,
+    QuantizedArray,
+    Weight,
+    format_of,
+    fp8_inputs,
+)
 from moejax_models import sizes
 from moejax_models.decoder import Decoder
 
@@ -34,7 +40,7 @@ def expected_error(a: Decoder, b: Decoder) -> RoundingError:
             fp8_inputs([w], m.options.activations_for([w]))[0]
             for m, w in zip((a, b), pair, strict=True)
         ]
-        formats = list(map(format_of, pair))
+        formats = list(map(_rounds_as, pair))
         if formats[0] == formats[1]:
             return (0, 1, _SAME_RULE)[sum(rounds)] * _FP8_INPUTS
         weights = (_WEIGHTS[FORMATS[name].bits] for name in formats if name in FORMATS)
@@ -45,3 +51,9 @@ def expected_error(a: Decoder, b: Decoder) -> RoundingError:
         for pair in zip(a.layers, b.layers, strict=True)
     ]
     return RoundingError(layers, _STREAM[dtype], _ARITHMETIC[dtype])
+
+
+def _rounds_as(weight: Weight) -> str:
+    """A weight's format. Block FP8 whose scales are powers of two rounds as MXFP8 does."""
+    is_folded = isinstance(weight, QuantizedArray) and weight.power_of_two
+    return "mxfp8" if is_folded and format_of(weight) == "fp8-block" else format_of(weight)

@@ -25,7 +25,7 @@ def run(
         weights, plain_weights = make_weights(shape, numerics), make_weights(shape, plain)
         for count in tokens:
             row = {"op": "linear", "shape": f"{outputs}x{inputs}", "tokens": count}
-            row |= {"format": format, "fold_scales": options.fold_scales}
+            row |= {"format": format, "fold_scales": numerics.format != format}
             ours, xla = (GemmProblem(shape, 1, kind, count) for kind in (numerics, plain))
             row |= Workload.make(ours, weights).measure(backend, tuning)
             us = Workload.make(xla, plain_weights).time_us("xla", None)

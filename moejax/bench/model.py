@@ -18,6 +18,7 @@ from moejax.bench.timing import copy_bandwidth
 from moejax.completion import Completion
 from moejax.engine.runner.params import SamplingParams
 from moejax.language_model import LanguageModel
+from moejax.loading import folding
 from moejax.loading.loader import LoadedModel, build_random
 from moejax.loading.options import LoadOptions
 from moejax.loading.plan import abstract_target
@@ -68,7 +69,9 @@ def run(
         max_batch=max(batches),
     )
     target, parallel = abstract_target(config, options), options.kernels.parallel
-    lm = build_random(preset, config, first_shard(target) if one_share else target, 0, options)
+    if one_share:  # The whole mesh decides which matrices can be folded.
+        target = first_shard(folding.planned(target, options))
+    lm = build_random(preset, config, target, 0, options)
     shard, limits, rng = lm.plan.target.shard, lm.plan.limits, np.random.default_rng(0)
     # A lone shard has only some of the tokens.
     vocabulary = min(lm.plan.target.whole.embedding.weight.get_value().shape[0], config.vocab_size)
@@ -102,6 +105,7 @@ def run(
             "batch": batch,
             "context": length,
             "format": format,
+            "fold_scales": folding.has_folded_weights(lm.plan.target),
             "device": memory.device_name(),
             "us": round(took * 1e6, 1),
             "tokens_per_s": round(tokens / took, 1),

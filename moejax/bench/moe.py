@@ -40,6 +40,6 @@ def run(
             for count in tokens:
                 problem = GemmProblem(*SHAPES[name], numerics, count)
                 row = {"op": "moe", "shape": name, "tokens": count, "routing": routing}
-                row |= {"format": format, "fold_scales": options.fold_scales}
+                row |= {"format": format, "fold_scales": numerics.format != format}
                 yield row | Workload.make(problem, weights, routing).measure(backend, tuning)
             del weights

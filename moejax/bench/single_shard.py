@@ -22,4 +22,4 @@ def first_shard(model: AbstractModel[M]) -> AbstractModel[M]:
         return model.make(load, options)
 
     alone = dataclasses.replace(model.options, parallel=Parallel())
-    return AbstractModel(make, model.precision, alone)
+    return AbstractModel(make, model.precision, alone, folded=model.folded)

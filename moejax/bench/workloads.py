@@ -11,6 +11,7 @@ import numpy as np
 
 from moejax.bench import Row
 from moejax.bench.timing import Rounds, time_us
+from moejax.loading.folding import planned_weight
 from moejax.loading.memory_plan import check_fits
 from moejax.loading.options import LoadOptions
 from moejax.loading.plan import precision_for
@@ -45,7 +46,7 @@ def numerics_for(format: str, options: LoadOptions) -> Numerics:
     check_choice("format", format, FORMATS)
     abstract = None if format == "bfloat16" else abstract_quantized((128, 128), format)
     precision = precision_for(dataclasses.replace(options, quantize=_generated_as(format)), set())
-    weight = precision.abstract(weight_specs((128, 128))[0], abstract)
+    weight = planned_weight(precision.abstract(weight_specs((128, 128))[0], abstract), options)
     return numerics_for_weight(weight, *fp8_inputs([weight], options.activations))
 
 

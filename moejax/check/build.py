@@ -70,11 +70,16 @@ BUILDS = [
         ("granite-1b-a400m", 0, None),
         ("granite-1b-a400m", 0, "int4"),
         ("deepseek-v3", 3, "fp8-block"),
+        ("minimax-m3", 3, "folded mxfp8"),
         ("minimax-m3", 3, "mxfp8"),
         ("gpt-oss-20b", 0, "mxfp4"),
     ]
     for step in [(1, 1), (64, 64), (8192, 1)]
-] + [Build("minimax-m3", 3, "mxfp8", 4096, 2, True), Build("gpt-oss-20b", 0, None, 4096, 2, True)]
+] + [
+    Build("minimax-m3", 3, "folded mxfp8", 4096, 2, True),
+    Build("minimax-m3", 3, "mxfp8", 4096, 2, True),
+    Build("gpt-oss-20b", 0, None, 4096, 2, True),
+]
 
 
 def build(layer: Build, target: Target) -> list[str]:
@@ -102,6 +107,8 @@ def _trace(layer: Build) -> jax.stages.Traced:
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
     def weight(spec: WeightSpec) -> Weight:
+        if layer.format == "folded mxfp8" and spec.role == "matrix":
+            return abstract_quantized(spec.shape, "fp8-block", power_of_two=True)
         if layer.format and spec.role == "matrix":
             return abstract_quantized(spec.shape, layer.format)
         return Precision().abstract(spec)

@@ -23,8 +23,11 @@ from moejax_kernels.ops.qk_rope import HeadGroup, RopeAngles, qk_rope
 from moejax_kernels.ops.qk_rope import reference as heads_reference
 from moejax_kernels.ops.routing import reference as routing_reference
 from moejax_kernels.ops.sparse_attention import reference as sparse_reference
+from moejax_kernels.quantization.folding import fold_scales
+from moejax_kernels.quantization.formats import Weight
 from moejax_models.cache import PAGE_SIZE
 
+_FOLDED = "folded mxfp8"
 FORMATS = ("bfloat16", "fp8-block", "fp8-channel", "fp8-tensor", "mxfp8", "mxfp4", "nvfp4", "int4")
 _TOKENS = (1, 24, 640)  # One for each kind of GEMM kernel: GEMV, small tiles and large tiles.
 # For each phase, the new tokens and the lengths of some sequences, one of which is idle.
@@ -44,10 +47,10 @@ class Case(NamedTuple):
 def cases() -> Iterator[tuple[str, Callable[[Generator], Case]]]:
     """Each case's name, and the function that draws its inputs."""
     bind = functools.partial
-    for format in FORMATS:
+    for format in (*FORMATS, _FOLDED):
         for tokens in _TOKENS:
             yield f"experts, {format}, T={tokens}", bind(_experts, format, tokens)
-    for format in ("fp8-block", "mxfp8", "int4"):
+    for format in ("fp8-block", "mxfp8", _FOLDED, "int4"):
         for tokens in _TOKENS:
             yield f"linear, {format}, T={tokens}", bind(_linear, format, tokens)
     yield "routing, softmax", bind(_routing, kernels.Routing(top_k=8))
@@ -91,8 +94,14 @@ def _backward(forward: Callable[[Generator], Case], rng: Generator) -> Case:
     return Case(run, arrays, np.asarray(reference(*(a.astype("float32") for a in arrays))), 1e-2)
 
 
+def _weight(rng: Generator, shape: tuple[int, ...], format: str) -> Weight:
+    if format == _FOLDED:
+        return fold_scales(testing.weight(rng, shape, "mxfp8"))
+    return testing.weight(rng, shape, format)
+
+
 def _linear(format: str, tokens: int, rng: Generator) -> Case:
-    x, weight = testing.tokens(rng, tokens, 512, format), testing.weight(rng, (256, 512), format)
+    x, weight = testing.tokens(rng, tokens, 512, format), _weight(rng, (256, 512), format)
     fp8 = "fp8" in format  # By default, the 8-bit formats round their inputs to FP8.
     expected = linear_reference.linear(x, weight, fp8)
     # With FP8 activations, an input on a rounding boundary may round the other way.
@@ -103,8 +112,8 @@ def _experts(format: str, tokens: int, rng: Generator) -> Case:
     x = testing.tokens(rng, tokens, 512, format)
     ids = np.argsort(rng.random((tokens, 8)))[:, :2].astype(np.int32)
     weights = rng.random((tokens, 2), np.float32)
-    gate, up = (testing.weight(rng, (8, 256, 512), format) for _ in range(2))
-    down = testing.weight(rng, (8, 512, 256), format)
+    gate, up = (_weight(rng, (8, 256, 512), format) for _ in range(2))
+    down = _weight(rng, (8, 512, 256), format)
     fp8 = "fp8" in format
     expected = experts_reference.experts(x, ids, weights, gate, up, down, fp8)
     return Case(kernels.experts, (x, ids, weights, gate, up, down), expected, 2e-2 if fp8 else 8e-3)

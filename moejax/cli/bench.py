@@ -94,7 +94,7 @@ def mla(
 
 
 @app.command()
-@flags.with_load_flags("backend", "tuning", "parallel")
+@flags.with_load_flags("fold_scales", "backend", "tuning", "parallel")
 def model(
     options: LoadOptions,
     preset: Annotated[str, Option(help="The model, with random weights.")] = "qwen3-30b-a3b",

@@ -33,6 +33,7 @@ def convert(
     check_source_is_not_rounded(Path(model).expanduser(), destination, options.dtype)
     # Nothing is computed, so no mesh is refused for its activations, and no cache is needed.
     options = dataclasses.replace(options, activations="unquantized", max_context=1, max_batch=1)
+    options = dataclasses.replace(options, fold_scales=bool(options.fold_scales))  # Only if asked.
     LanguageModel(load_checkpoint(model, options)).save(
         destination, format=format, overwrite=overwrite
     )

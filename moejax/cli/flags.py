@@ -88,7 +88,9 @@ def _flags(field: dataclasses.Field[Any]) -> list[inspect.Parameter]:
     """The flag for one of the options. The option `parallel` has two."""
 
     def flag(name: str, kind: Any, default: Any, help: str, *more: str) -> inspect.Parameter:
-        annotation = Annotated[kind, Option(f"--{name.replace('_', '-')}", *more, help=help)]
+        dashed = name.replace("_", "-")
+        spelling = f"--{dashed}/--no-{dashed}" if kind == bool | None else f"--{dashed}"
+        annotation = Annotated[kind, Option(spelling, *more, help=help)]
         only = inspect.Parameter.KEYWORD_ONLY
         return inspect.Parameter(name, only, default=default, annotation=annotation)
 

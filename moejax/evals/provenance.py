@@ -8,6 +8,7 @@ from typing import Any
 
 from moejax.language_model import LanguageModel
 from moejax.loading.backends import STEP_SIZES, by_operation, trace_choices
+from moejax.loading.folding import format_names, has_folded_weights
 from moejax.probes.intervention import summary
 from moejax.utils import memory
 from moejax_kernels.quantization.formats import fp8_inputs
@@ -18,7 +19,8 @@ from moejax_models.layers.block_sparse import BlockSparseConfig
 
 def model_record(lm: LanguageModel) -> dict[str, Any]:
     loaded, options = lm.loaded, lm.loaded.options
-    model, limits = loaded.plan.target.shard, loaded.plan.limits
+    target, limits = loaded.plan.target, loaded.plan.limits
+    model = target.shard
     backends = collections.defaultdict(set)
     for choices in trace_choices([model], STEP_SIZES, limits.max_context).values():
         for operation, choice in by_operation(choices).items():
@@ -28,11 +30,12 @@ def model_record(lm: LanguageModel) -> dict[str, Any]:
         "source": loaded.name,
         "commit": loaded.source.commit,
         **options.that_change_results(),
+        "fold_scales": has_folded_weights(target),
         "draft": options.draft and os.fspath(options.draft),
         "intervention": lm.intervention and summary(lm.intervention, loaded.points),
         "edited": loaded.is_edited,
         "family": model.config.family,
-        "format": sizes.formats(model),
+        "format": format_names(target, target.specs),
         "activations": "fp8" if is_rounded else "unquantized",
         "backends": {operation: sorted(backends[operation]) for operation in sorted(backends)},
         "device": memory.device_name(),

@@ -17,7 +17,7 @@ from moejax_models.decoder import LayerStack
 from moejax_models.parallel.mesh import Parallel
 from moejax_models.parallel.sharding import Shards, shards_for
 from moejax_models.weights import slicing
-from moejax_models.weights.precision import Precision
+from moejax_models.weights.precision import Precision, WeightForm
 from moejax_models.weights.slicing import Region
 from moejax_models.weights.specs import WeightLoader, WeightSpec, named_weights, size_in_bytes
 
@@ -28,12 +28,17 @@ RegionReader = Callable[[WeightSpec, Region], Weight]  # Reads a region in the m
 
 @dataclasses.dataclass(frozen=True)
 class AbstractModel(Generic[M]):
-    """A model before it has weights. `make` constructs a `Decoder` or `Draft` from a loader."""
+    """A model before it has weights. `make` constructs a `Decoder` or `Draft` from a loader.
+
+    `folded` names the MXFP8 weights that are folded after they are read. It is None until
+    `folding.planned` has found weights to decide on.
+    """
 
     make: Callable[[WeightLoader, KernelOptions], M]
     precision: Precision
     options: KernelOptions
     stored: StoredWeights = lambda spec: None
+    folded: frozenset[str] | None = None
 
     @functools.cached_property
     def specs(self) -> list[WeightSpec]:
@@ -64,16 +69,29 @@ class AbstractModel(Generic[M]):
             self.options,
         )
 
-    def abstract(self, spec: WeightSpec) -> Weight:
+    def as_read(self, spec: WeightSpec) -> Weight:
+        """An abstract weight as it is read and sharded, which is before it is `folded`."""
         return self.precision.abstract(spec, self.stored(spec))
+
+    def is_folded(self, spec: WeightSpec) -> bool:
+        """Whether a weight is `folded`, and has not been dequantized since to merge an adapter."""
+        return spec.name in (self.folded or ()) and isinstance(self.as_read(spec), QuantizedArray)
+
+    def abstract(self, spec: WeightSpec) -> Weight:
+        """An abstract weight as the model runs with it."""
+        if self.is_folded(spec):
+            return WeightForm(self.precision.dtype, fold=True).abstract(self.as_read(spec))
+        return self.as_read(spec)
 
     def shardings_on(self, parallel: Parallel) -> dict[str, Shards]:
         """Every weight's sharding on a mesh. Raises if the model cannot be sharded so."""
-        weights = {spec.name: self.abstract(spec) for spec in self.specs}
+        weights = {spec.name: self.as_read(spec) for spec in self.specs}
         return shards_for(self.whole.config, weights, parallel, self.options.activations)
 
     def build(self, what: str, read: RegionReader) -> M:
-        """Builds the module on its devices, with a progress bar called `what`."""
+        """Builds the module on its devices, not yet `folded`, with a progress bar called `what`."""
+        if self.folded:
+            return dataclasses.replace(self, folded=None).build(what, read)
 
         def load(spec: WeightSpec) -> Weight:
             weight = self.place(spec, read)

@@ -7,10 +7,11 @@ from typing import Any
 
 from moejax.engine.runner.limits import Limits
 from moejax.loading.backends import STEP_SIZES, by_operation, trace_choices
+from moejax.loading.folding import format_names
 from moejax.loading.plan import ModelPlan
 from moejax.utils import memory
 from moejax.utils.memory import show_bytes
-from moejax_kernels.quantization.formats import format_of, fp8_inputs
+from moejax_kernels.quantization.formats import fp8_inputs
 from moejax_models import sizes
 from moejax_models.cache import PAGE_SIZE
 from moejax_models.config import LayerConfig, MoeConfig
@@ -37,9 +38,9 @@ def rows(name: str, plan: ModelPlan, sampling: Mapping[str, Any]) -> list[tuple[
     each = f"each of {parallel.devices} x " * (parallel.devices > 1)
     on_device = size_in_bytes(plan.shards)
     config, weights = model.config, size_in_bytes(model)
-    matrices = sizes.matrices(model)
-    rounds = zip(matrices, fp8_inputs(matrices, model.options.activations), strict=True)
-    fp8 = " and ".join(sorted({format_of(matrix) for matrix, rounded in rounds if rounded}))
+    specs = [spec for spec in plan.target.specs if spec.role == "matrix"]
+    rounds = fp8_inputs(list(map(plan.target.abstract, specs)), model.options.activations)
+    fp8 = format_names(plan.target, itertools.compress(specs, rounds))
     total, active = sizes.parameters(model), sizes.active_parameters(model)
     dimensions = f"hidden size {config.hidden_size}, vocabulary {config.vocab_size}"
     context = f"{limits.max_context:,} (the model allows {config.max_context:,})"
@@ -49,7 +50,7 @@ def rows(name: str, plan: ModelPlan, sampling: Mapping[str, Any]) -> list[tuple[
         ("Family", f"{config.family}, {dimensions}"),
         *(("Layers", f"{n} x {_layer(layer)}") for layer, n in Counter(config.layers).items()),
         ("Parameters", f"{_count(total)}, of which {_count(active)} are active for a token"),
-        ("Weights", f"{show_bytes(weights)}, matrices in {sizes.formats(model)}"),
+        ("Weights", f"{show_bytes(weights)}, matrices in {format_names(plan.target, specs)}"),
         ("Activations", model.dtype + (f", rounded to FP8 for the {fp8} matrices" if fp8 else "")),
         ("Cache", _cache(limits) + (", in FP8" if model.options.kv_cache == "fp8" else "")),
         *_sharding(plan),

@@ -13,7 +13,7 @@ from moejax.engine.request import GenerationRequest
 from moejax.engine.runner.model_runner import ModelRunner
 from moejax.engine.runner.params import SamplingParams
 from moejax.engine.runner.speculative import SpeculativeRunner
-from moejax.loading import backends, edits
+from moejax.loading import backends, edits, folding
 from moejax.loading.abstract_model import AbstractModel, M, RegionReader
 from moejax.loading.options import LoadOptions
 from moejax.loading.plan import (
@@ -149,8 +149,10 @@ def _build_engine(
         draft.complete_config()
         abstract, read_draft = _locate(draft, abstract_draft(draft, options))
     plan = ModelPlan.make(target, abstract, options)
-    backends.warn_of_slow_kernels(target.shard, plan.limits.max_context)
+    backends.warn_of_slow_kernels(plan.target.shard, plan.limits.max_context)
     model = target.build("Loading weights", read)
+    target, folding_error = folding.fold(model, plan.target, options)
+    plan = dataclasses.replace(plan, target=target, folding_error=folding_error)
     if abstract is None:
         return plan, Engine(ModelRunner(model, plan.limits))
     draft_model = abstract.build("Loading the draft", read_draft)

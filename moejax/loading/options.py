@@ -37,8 +37,11 @@ class LoadOptions:
     exclude: Iterable[str] = _option(
         (), "Wildcard patterns of weights to keep in, or dequantize to, the dtype.", True
     )
-    fold_scales: bool = _option(
-        False, "Keeps MXFP8 matrices as block FP8, which Hopper multiplies natively.", True
+    fold_scales: bool | None = _option(
+        None,
+        "Whether MXFP8 matrices become block FP8, which Hopper multiplies natively. By default "
+        "those do that move by at most 1e-5, and they are still saved as MXFP8.",
+        True,
     )
     activations: str = _option(
         "auto",
@@ -95,7 +98,7 @@ class LoadOptions:
 
     @functools.cached_property
     def precision(self) -> Precision:
-        return Precision(self.dtype, self.quantize, tuple(self.exclude), self.fold_scales)
+        return Precision(self.dtype, self.quantize, tuple(self.exclude), bool(self.fold_scales))
 
     @functools.cached_property
     def kernels(self) -> KernelOptions:

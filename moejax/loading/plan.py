@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from moejax.engine.runner.limits import Limits
-from moejax.loading import backends, placement
+from moejax.loading import backends, folding, placement
 from moejax.loading.abstract_model import AbstractModel
 from moejax.loading.memory_plan import check_fits, plan_limits
 from moejax.loading.options import LoadOptions
@@ -102,11 +102,15 @@ def precision_for(options: LoadOptions, stored_formats: set[str]) -> Precision:
 
 @dataclasses.dataclass(frozen=True)
 class ModelPlan:
-    """An abstract model and any abstract draft, and their limits on each device."""
+    """An abstract model and any abstract draft, and their limits on each device.
+
+    After loading, `folding_error` is the most that the default folding moved a matrix.
+    """
 
     target: AbstractModel[Decoder]
     draft: AbstractModel[Draft] | None
     limits: Limits
+    folding_error: float = 0.0
 
     @classmethod
     def make(
@@ -116,9 +120,10 @@ class ModelPlan:
         """Raises unless the options can work; and with `here`, unless JAX's devices can hold it."""
         target.precision.check_patterns(target.specs)
         fp8_inputs(sizes.matrices(target.whole), options.activations)  # Raises if none can be FP8.
-        models: list[AbstractModel[Any]] = [target, draft] if draft else [target]
-        _check_parallelism(models, target.options.parallel, here)
-        shards = [model.shard for model in models]
+        drafts: list[AbstractModel[Any]] = [draft] if draft else []
+        _check_parallelism([target, *drafts], target.options.parallel, here)
+        target = folding.planned(target, options)
+        shards = [model.shard for model in (target, *drafts)]
         limits = plan_limits(shards, options, together=here)
         backends.trace_choices(shards, [1], limits.max_context)  # A named backend may be unable.
         if here:

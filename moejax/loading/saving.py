@@ -9,7 +9,8 @@ from moejax.loading.loader import LoadedModel
 from moejax.utils import progress
 from moejax_checkpoints.huggingface.export import writer as export
 from moejax_checkpoints.orbax import writer as orbax
-from moejax_kernels.errors import ArgumentError, check_choice
+from moejax_kernels.errors import ArgumentError, CheckpointError, check_choice
+from moejax_kernels.quantization.folding import unfold_scales
 from moejax_models.weights.specs import size_in_bytes
 
 FORMATS = "orbax", "huggingface"
@@ -27,6 +28,7 @@ def save(loaded: LoadedModel, folder: str | os.PathLike[str], format: str, overw
     destination, source = check_destination(folder, format, overwrite), loaded.source
     model, target = loaded.engine.runner.model, loaded.plan.target
     weights = target.whole_weights(model)
+    weights |= {name: unfold_scales(weights[name]) for name in target.folded or ()}
     with progress.bar("Saving weights", size_in_bytes(weights), "B") as bar:
 
         def report(done: int) -> None:
@@ -37,7 +39,18 @@ def save(loaded: LoadedModel, folder: str | os.PathLike[str], format: str, overw
             return export.save(destination, exported, overwrite, lambda size: report(bar.n + size))
         if source.folder is not None:
             orbax.check_source_is_not_rounded(source.folder, destination, model.dtype)
+            _check_source_is_not_folded(loaded, source.folder, destination)
         contents = orbax.Contents(
             source.config, weights, loaded.tokenizer, loaded.eos_token_ids, source.files
         )
         orbax.save(destination, contents, overwrite, report)
+
+
+def _check_source_is_not_folded(loaded: LoadedModel, source: Path, destination: Path) -> None:
+    """Raises if values that the default folding changed would replace their own exact source."""
+    is_changed = loaded.plan.folding_error > 0 and loaded.plan.target.precision.quantize is None
+    if is_changed and source.is_dir() and destination.is_dir() and source.samefile(destination):
+        raise CheckpointError(
+            f"saving to {destination} would replace its exact MXFP8 weights with folded ones; "
+            "choose another folder, or load with fold_scales=False"
+        )

@@ -36,6 +36,11 @@ def run_file(
         earlier: record.RunRecord = {}
         if results.is_started():
             earlier = record.read_record(results.path)
+            if options.fold_scales is None and earlier.get("fold_scales") is False:
+                options = dataclasses.replace(options, fold_scales=False)
+                run = record.describe_run(options, defaults, items)
+                if "mxfp8" in (*checkpoint.formats, options.quantize):
+                    say("This run was begun in exact MXFP8, so its scales are not folded.")
             record.check_same_run(earlier, run, results.path)
             results.read_earlier()
         elif tables.format_of(target) in ("csv", "parquet"):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from moejax.bench.moe import SHAPES
 from moejax.bench.workloads import weight_specs
+from moejax.loading import folding
 from moejax.loading.backends import trace_choices
 from moejax.loading.options import LoadOptions
 from moejax.loading.plan import abstract_target, open_source, precision_for
@@ -48,7 +49,8 @@ def _model_choices(name: str, options: LoadOptions, tokens: Sequence[int]) -> li
     model = abstract_target(open_source(name, options), options)
     model.precision.check_patterns(model.specs)
     fp8_inputs(sizes.matrices(model.whole), options.activations)  # Raises if none can be FP8.
-    return [one for step in trace_choices([model.shard], tokens, 1).values() for one in step]
+    shard = folding.planned(model, options).shard
+    return [one for step in trace_choices([shard], tokens, 1).values() for one in step]
 
 
 def _shape_choices(name: str, options: LoadOptions, tokens: Sequence[int]) -> list[dispatch.Choice]:
@@ -56,10 +58,11 @@ def _shape_choices(name: str, options: LoadOptions, tokens: Sequence[int]) -> li
         raise ArgumentError(f"--tensor and --expert split a model, and {name} is one shape")
     (shape, top_k), precision = SHAPES[name], precision_for(options, set())
     precision.check_patterns(specs := weight_specs(shape))
+    weights = [folding.planned_weight(precision.abstract(spec), options) for spec in specs]
     with dispatch.recording(dry_run=True) as choices:
         for count in tokens:
             x = jnp.zeros((count, shape[2]), jnp.bfloat16)
             ids = jnp.zeros((count, top_k), jnp.int32)
             run = functools.partial(experts, x, ids, ids, activations=options.activations)
-            jax.eval_shape(run, *map(precision.abstract, specs))
+            jax.eval_shape(run, *weights)
     return choices

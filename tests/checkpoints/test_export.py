@@ -65,7 +65,7 @@ def test_an_unchanged_model_exports_its_published_tensors(name, tmp_path, monkey
 def test_a_quantized_model_comes_back_the_same(name, tmp_path):
     lm = tiny.load(f"published/{name}", activations="unquantized")
     lm.save(tmp_path, format="huggingface")
-    assert_same_model(moejax.load(tmp_path, **OPTIONS), lm)
+    assert_same_model(moejax.load(tmp_path, activations="unquantized", **OPTIONS), lm)
 
 
 @pytest.mark.slow

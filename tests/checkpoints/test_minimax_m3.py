@@ -52,8 +52,8 @@ def test_a_stored_nan_gets_the_nan_scale_that_the_gpu_kernels_need(tmp_path, mat
 
 
 def test_mxfp8_stays_8_bit_and_equals_quantizing_while_loading():
-    stored = tiny.load("m3-mxfp8", "bfloat16")
-    rounded = tiny.load("m3", "bfloat16", quantize="mxfp8")
+    stored = tiny.load("m3-mxfp8", "bfloat16", fold_scales=False)
+    rounded = tiny.load("m3", "bfloat16", quantize="mxfp8", fold_scales=False)
     for lm in (stored, rounded):
         moe = lm.model.layers[1].moe
         assert (moe.experts.matrices[0].values.dtype, moe.experts.matrices[0].scales.dtype) == (

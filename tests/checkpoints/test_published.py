@@ -252,7 +252,9 @@ def test_a_real_tekken_vocabulary(tmp_path):
 def test_quantize_covers_the_matrices_that_are_not_excluded(format):
     plain = named_weights(load("gpt-oss", activations="unquantized").model)
     held = named_weights(
-        load("gpt-oss", quantize=format, exclude=("layers.0.attention", "*.down")).model
+        load(
+            "gpt-oss", quantize=format, fold_scales=False, exclude=("layers.0.attention", "*.down")
+        ).model
     )
     quantized = {name for name, weight in held.items() if format_of(weight) == format}
     experts = {f"layers.{i}.moe.experts.{x}" for i in (0, 1) for x in ("gate", "up")}

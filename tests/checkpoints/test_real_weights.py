@@ -66,7 +66,7 @@ def test_pruned_and_exported_granite_has_its_perplexity_in_transformers(tmp_path
 def test_what_folding_mxfp8_scales_costs():
     def pairs():
         models = (
-            moejax.load(GRANITE, quantize="mxfp8", fold_scales=f).model for f in (False, True)
+            moejax.load(GRANITE, quantize="mxfp8", fold_scales=f).model for f in (False, None)
         )
         for both in zip(*map(sizes.matrices, models), strict=True):
             yield [np.asarray(dequantize(weight)) for weight in both]
@@ -74,7 +74,7 @@ def test_what_folding_mxfp8_scales_costs():
     counts = [(np.sum(a != b), a.size, testing.error(b, a)) for a, b in pairs()]
     changed, total, errors = zip(*counts, strict=True)
     print(f"{sum(changed) / sum(total):.1e} of the weights change; worst matrix {max(errors):.1e}")
-    assert max(errors) < 1e-3
+    assert 0 < max(errors) <= 1e-5
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

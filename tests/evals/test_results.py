@@ -28,10 +28,13 @@ def command(*args):
 def test_eval_writes_what_was_run_and_each_item(data, tmp_path):
     out, flags = tmp_path / "a/b", ("--dtype", "float32", "--quantize", "mxfp8", "--limit", 2)
     args = ("eval", tiny.FIXTURES / "granite", "mmlu", "--data", data, "--output", out, *flags)
-    assert "in mxfp8: 2 items" in command(*args, "--subjects", "anatomy", "--max-context", 256)
+    assert "in folded mxfp8: 2 items" in command(
+        *args, "--subjects", "anatomy", "--max-context", 256
+    )
     results = json.loads((out / "results.json").read_text())
     assert (results["version"], results["task"], results["truncated"]) == (2, "mmlu", 0)
-    assert results["model"].items() >= {"format": "mxfp8", "activations": "fp8"}.items()
+    ran = {"format": "folded mxfp8", "fold_scales": True, "activations": "fp8"}
+    assert results["model"].items() >= ran.items()
     assert results["model"]["backends"]["attention"] == ["xla"]
     assert results["versions"]["jax"] == jax.__version__
     assert results["settings"]["subjects"] == ["anatomy"]

@@ -49,7 +49,11 @@ except moejax.MoejaxError as error:
 def test_two_processes_give_one_devices_results_and_each_reads_its_half(tmp_path):
     published = tiny.FIXTURES / "published/deepseek-v2"
     cases = [(str(published), 2, 2)]
-    for name, quantize, *layout in [("minimax-m3", "mxfp4", 4, 1), ("gpt-oss-20b", None, 1, 4)]:
+    for name, quantize, *layout in [
+        ("minimax-m3", "mxfp4", 4, 1),
+        ("gpt-oss-20b", None, 1, 4),
+        ("qwen3-30b-a3b", "mxfp8", 1, 4),
+    ]:
         small.make(name, quantize=quantize).save(tmp_path / name)
         cases.append((str(tmp_path / name), *layout))
     with socket.create_server(("127.0.0.1", 0)) as free:
