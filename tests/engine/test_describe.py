@@ -66,9 +66,10 @@ def test_it_names_what_is_launched(preset, layer, capability, options, tokens):
     options = LoadOptions(**options, max_context=8192)
     with simulate.launches(capability) as launched:
         target = abstract_target(presets.preset(preset, 1, layer), options)
-        text = describe(preset, ModelPlan.make(target, None, options, here=False), {})
+        plan = ModelPlan.make(target, None, options, here=False)
+        text = describe(preset, plan, {})
         assert not launched
-        jaxpr = str(trace(target.whole, tokens).jaxpr)
+        jaxpr = str(trace(plan.target.whole, tokens).jaxpr)
     said = described(text, tokens)
     on_triton = {operation for operation, backend in said if backend == "triton"}
     assert on_triton == {name for name, kernels in TRITON.items() if kernels & launched.keys()}
