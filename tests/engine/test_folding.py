@@ -16,6 +16,7 @@ from moejax.loading.options import LoadOptions
 from moejax.tuner import cases
 from moejax_checkpoints.opening import open_checkpoint
 from moejax_kernels import QuantizedArray, testing
+from moejax_kernels.gemm import Numerics
 from moejax_kernels.ops.linear.reference import matrix
 from moejax_kernels.quantization.folding import folding_errors, worst_error
 from moejax_kernels.quantization.minifloats import FP8
@@ -202,7 +203,7 @@ def test_a_run_that_was_begun_exact_is_resumed_exact(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fold", "want"), [(None, ("fp8-block", "power")), (False, ("mxfp8", "mx"))]
+    ("fold", "want"), [(None, Numerics("fp8-block", "power")), (False, Numerics("mxfp8", "mx"))]
 )
 def test_the_benchmarks_and_the_tuner_take_what_runs(fold, want):
     options = LoadOptions(quantize="mxfp8", fold_scales=fold, layers=1)
