@@ -27,6 +27,7 @@ MOE_SHAPES = {
     "minimax-m3": (128, 4, 6144, 3072),
     "deepseek-v3": (256, 8, 7168, 2048),
 }
+RUN_US, MAX_CALLS = 20_000, 128
 MOE_TOKENS = (1, 16, 64, 512, 8192)
 HEADS, KV_HEADS, HEAD_DIM, BLOCK, TOP_BLOCKS = 64, 4, 128, 128, 16
 
@@ -65,9 +66,18 @@ class VllmShell(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def time_us(calls, replays=9):
-    """Median time of one call; the calls rotate over different data so that L2 stays cold."""
+    """Median time of one call; the calls rotate over different data so that L2 stays cold.
+
+    A replay lasts as long as one of moejax's timed runs. In a shorter burst the card stays below
+    its power limit, and a kernel that is bound by arithmetic runs up to 15% faster.
+    """
     for call in calls:
         call()
+    copies = round(min(RUN_US / replayed_us(calls, 1), MAX_CALLS) / len(calls))
+    return replayed_us(calls * max(copies, 1), replays)
+
+
+def replayed_us(calls, replays):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:

@@ -1,4 +1,4 @@
-"""Puts the rows of `moejax bench moe --json` or `msa --json` beside those of bench.py."""
+"""Puts the rows of `moejax bench ... --json` beside those of bench.py or attention.py."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-CASE = ("op", "shape", "tokens", "batch", "length")
+CASE = ("op", "shape", "heads", "tokens", "batch", "new", "length")
 
 
 def read(path: Path) -> dict[str, dict[str, Any]]:
@@ -19,7 +19,9 @@ def read(path: Path) -> dict[str, dict[str, Any]]:
 def peer_us(row: dict[str, Any]) -> float:
     if row["op"] == "moe":
         return min(row["vllm_gemms_us"], row["deepgemm_gemms_us"])
-    return row["vllm_select_us"] + row["vllm_attend_us"]
+    if row["op"].startswith("msa"):
+        return row["vllm_select_us"] + row["vllm_attend_us"]
+    return row["fa3_us" if row["op"] == "attention" else "flashmla_us"]
 
 
 def main() -> None:
@@ -37,7 +39,7 @@ def main() -> None:
             parser.error(f"{name} ran on {row['device']}, and the peers on {peers[name]['device']}")
         ratios[name] = row["us"] / peer_us(peers[name])
     for name, ratio in ratios.items():
-        print(f"{name:<32} {ours[name]['us']:>10.1f} / {peer_us(peers[name]):>10.1f} = {ratio:.2f}")
+        print(f"{name:<40} {ours[name]['us']:>10.1f} / {peer_us(peers[name]):>10.1f} = {ratio:.2f}")
     mean = statistics.geometric_mean(ratios.values())
     print(f"geometric mean {mean:.2f}, worst {max(ratios.values()):.2f}")
 

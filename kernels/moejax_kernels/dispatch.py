@@ -38,6 +38,7 @@ class Ranking(NamedTuple):
 _SMALL = "triton", "xla", "mosaic"
 _LARGE = "mosaic", "triton", "xla"
 _TRITON = "triton", "xla"
+_TRITON_FIRST = "triton", "mosaic", "xla"
 _POLICY = {
     # One Triton tile holds 64 rows.
     "linear": [Ranking(_SMALL, "at most 64 rows", 64), Ranking(_LARGE, "over 64 rows")],
@@ -60,8 +61,22 @@ _POLICY = {
     "top blocks": [Ranking(_TRITON, "it needs no sort")],
     "routing": [Ranking(_TRITON, "it needs one launch and no sort")],
     "norm": [Ranking(_TRITON, "it needs fewer launches")],
-    "attention": [Ranking(_TRITON, "it reads the pages in place")],
-    "latent attention": [Ranking(_TRITON, "it reads the pages in place")],
+    # The size is a sequence's queries times the heads, or 0 in decode. Triton can split the keys
+    # over the cores, and Mosaic needs 128 rows for each core.
+    "attention": [
+        Ranking(_TRITON, "it reads the pages in place", 0),
+        Ranking(_TRITON_FIRST, "few queries share a key", 2**14 - 1),
+        Ranking(_LARGE, "many queries share a key"),
+    ],
+    # The size is the number of heads, or 0 if Mosaic's tiles of 64 heads would not suit the call.
+    "latent attention": [
+        Ranking(_TRITON, "it reads the pages in place", 0),
+        Ranking(_LARGE, "many heads share a latent"),
+    ],
+    "latent prefill": [
+        Ranking(_TRITON_FIRST, "few queries share a key", 511),
+        Ranking(_LARGE, "expanded keys take a third of the arithmetic"),
+    ],
 }
 
 

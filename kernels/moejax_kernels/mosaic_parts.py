@@ -1,5 +1,6 @@
 """Small helpers for writing Mosaic GPU kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,17 +10,25 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 Ref = Any  # A Pallas reference to global memory, shared memory, a barrier or an accumulator.
+COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+)
 
 
-def swizzled(shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> Any:
-    """Shared memory in the 128-byte swizzled layout that the tensor cores read."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+def swizzled(shape: tuple[int, ...], dtype: jax.typing.DTypeLike, line: int = 128) -> Any:
+    """Shared memory in the layout that the tensor cores read, swizzled in lines of `line` bytes."""
+    tiling = plgpu.TilingTransform((8, line // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(line)))
 
 
 def zeros(rows: int, columns: int) -> jax.Array:
     """A float32 accumulator [rows, columns] in the tensor cores' register layout."""
     return plgpu.layout_cast(jnp.zeros((rows, columns), jnp.float32), plgpu.Layout.WGMMA)
+
+
+def per_row(rows: int, value: float) -> jax.Array:
+    """A float32 `value` for each row of an accumulator [rows]."""
+    return plgpu.layout_cast(jnp.full(rows, value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
 
 
 def across(x: jax.Array, columns: int) -> jax.Array:
@@ -35,6 +44,14 @@ def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
 def row_numbers(rows: int) -> jax.Array:
     """0..rows-1, laid out as a value for each row of an accumulator."""
     return plgpu.layout_cast(lax.iota(jnp.int32, rows), plgpu.Layout.WGMMA.reduce(1))
+
+
+def pick(index: jax.Array, scalars: Sequence[jax.Array]) -> jax.Array:
+    """`scalars[index]` for each row's `index` [rows]."""
+    picked = jnp.zeros_like(index, scalars[0].dtype)
+    for n, scalar in enumerate(scalars):
+        picked = jnp.where(index == n, scalar, picked)
+    return picked
 
 
 def up_to(logits: jax.Array, last: jax.Array) -> jax.Array:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from moejax_kernels import devices
 from moejax_kernels.errors import ArgumentError, check_integer
 from moejax_kernels.quantization.minifloats import FP8, to_fp8
 
 CHUNK = 8192  # Rows that an operation with large scratch takes at once.
-_DECODE_ROWS = 8  # Without `max_query_len`, up to this many rows a slot count as a decode step.
+DECODE_ROWS = 8  # Without `max_query_len`, up to this many rows a slot count as a decode step.
 
 # XLA on the CPU converts a whole bfloat16 or FP8 array to update or gather a few rows, so there a
 # cache holds the same bits as integers.
@@ -110,7 +111,7 @@ def query_len(batch: RaggedBatch, rows: int) -> int:
     if batch.max_query_len is not None:
         return min(batch.max_query_len, rows)
     rows_per_slot = -(-rows // len(batch.lengths))
-    return rows_per_slot if rows_per_slot <= _DECODE_ROWS else rows
+    return rows_per_slot if rows_per_slot <= DECODE_ROWS else rows
 
 
 @functools.partial(jax.jit, static_argnames="rows", inline=True)  # So that it is traced once.
@@ -184,8 +185,8 @@ def in_chunks(
 
 def empty_pages(shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> jax.Array:
     """Zeroed storage for numbers of `dtype`."""
-    dtype = jnp.dtype(dtype)
-    return jnp.zeros(shape, _BITS.get(dtype, dtype) if jax.default_backend() == "cpu" else dtype)
+    dtype, on_cpu = jnp.dtype(dtype), jax.default_backend() == "cpu" and devices.gpu() is None
+    return jnp.zeros(shape, _BITS.get(dtype, dtype) if on_cpu else dtype)
 
 
 def value_dtype(pages: jax.Array) -> jnp.dtype:

@@ -1,13 +1,15 @@
 """Random inputs for the attention benchmarks."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moejax_kernels import RaggedBatch
+from moejax_kernels import KVCache, RaggedBatch
+from moejax_kernels.quantization.minifloats import FP8
 from moejax_models.weights.random_init import unit_normal
 
 PAGE = 128
@@ -16,6 +18,13 @@ PAGE = 128
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def noise(seed: int, shape: tuple[int, ...], dtype: Any = jnp.bfloat16) -> jax.Array:
     return unit_normal(jnp.array([seed, 1], jnp.uint32), shape).astype(dtype)
+
+
+def random_cache(pages: int, kv_heads: int, widths: Sequence[int], fp8: bool) -> KVCache:
+    """A cache whose keys and values have these `widths`."""
+    dtype = FP8 if fp8 else jnp.bfloat16
+    keys, values = (noise(n, (pages, kv_heads, PAGE, w), dtype) for n, w in enumerate(widths))
+    return KVCache(keys, values, jnp.ones(2) if fp8 else None)
 
 
 def shuffled_batches(

@@ -5,15 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from moejax.bench import Row
-from moejax.bench.inputs import PAGE, noise, shuffled_batches
+from moejax.bench.inputs import noise, random_cache, shuffled_batches
 from moejax.bench.timing import copy_bandwidth, time_us
 from moejax.utils import memory
-from moejax_kernels import KVCache, RaggedBatch, latent_attention
+from moejax_kernels import RaggedBatch, latent_attention
 from moejax_kernels.errors import check_integer
-from moejax_kernels.quantization.minifloats import FP8
 
 LATENT, ROPE = 512, 64
 
@@ -53,7 +51,5 @@ def run(
 def make_inputs(heads: int, batch: int, length: int, fp8: bool) -> tuple[Any, list[RaggedBatch]]:
     """The two parts of the queries and a cache; and batches on pages of their own in it."""
     pages, batches = shuffled_batches(32 if batch < 8 else 2, batch, 1, length)
-    shapes, dtype = [(pages, 1, PAGE, n) for n in (ROPE, LATENT)], FP8 if fp8 else jnp.bfloat16
-    scales = jnp.ones(2) if fp8 else None
-    cache = KVCache(noise(0, shapes[0], dtype), noise(1, shapes[1], dtype), scales)
+    cache = random_cache(pages, 1, (ROPE, LATENT), fp8)
     return (noise(2, (batch, heads, LATENT)), noise(3, (batch, heads, ROPE)), cache), batches

@@ -4,15 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from moejax.bench import Row
-from moejax.bench.inputs import PAGE, noise, shuffled_batches
+from moejax.bench.inputs import PAGE, noise, random_cache, shuffled_batches
 from moejax.bench.timing import time_us
 from moejax.utils import memory
-from moejax_kernels import KVCache, RaggedBatch, Selection, select_blocks, sparse_attention
+from moejax_kernels import RaggedBatch, Selection, select_blocks, sparse_attention
 from moejax_kernels.errors import check_choice, check_integer
-from moejax_kernels.quantization.minifloats import FP8
 
 HEADS, KV_HEADS, WIDTH = 64, 4, 128
 PREFILL = (8192, 32768, 131072)
@@ -45,8 +43,7 @@ def make_inputs(batch: int | None, length: int, fp8: bool) -> tuple[Any, ...]:
     sequences, new = (batch, 1) if batch else (1, length)
     copies = 1 if batch is None else 16 if batch < 8 else 2
     pages, batches = shuffled_batches(copies, sequences, new, length)
-    shape, dtype = (pages, KV_HEADS, PAGE, WIDTH), FP8 if fp8 else jnp.bfloat16
-    cache = KVCache(noise(0, shape, dtype), noise(1, shape, dtype), jnp.ones(2) if fp8 else None)
+    cache = random_cache(pages, KV_HEADS, (WIDTH, WIDTH), fp8)
     index = noise(2, (sequences * new, KV_HEADS, WIDTH)), noise(3, (pages, 1, PAGE, WIDTH))
     return index, (noise(4, (sequences * new, HEADS, WIDTH)), cache), batches
 

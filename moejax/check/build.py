@@ -20,7 +20,6 @@ from moejax_kernels import RaggedBatch, devices
 from moejax_kernels.errors import BackendError
 from moejax_kernels.quantization.formats import Weight, abstract_quantized
 from moejax_models import presets
-from moejax_models.cache import as_floats
 from moejax_models.context import KernelOptions
 from moejax_models.decoder import Decoder
 from moejax_models.weights.precision import Precision
@@ -121,7 +120,7 @@ def _trace(layer: Build) -> jax.stages.Traced:
         ids = integers(layer.sequences, layer.tokens // layer.sequences)
         x = jax.ShapeDtypeStruct((*ids.shape, config.hidden_size), model.dtype)
         return jax.jit(gradient).trace(x, model, ids)
-    cache = jax.eval_shape(lambda: as_floats(model.empty_cache(256)))
+    cache = jax.eval_shape(lambda: model.empty_cache(256))
     count = layer.sequences
     batch = RaggedBatch(
         integers(count + 1), integers(count), integers(count, 256), layer.tokens // count

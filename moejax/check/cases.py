@@ -19,6 +19,8 @@ from moejax_kernels.ops.experts import reference as experts_reference
 from moejax_kernels.ops.linear import ColumnSlice
 from moejax_kernels.ops.linear import reference as linear_reference
 from moejax_kernels.ops.mla import reference as latent_reference
+from moejax_kernels.ops.mla_heads import latent_heads
+from moejax_kernels.ops.mla_heads import reference as expanded_reference
 from moejax_kernels.ops.qk_rope import HeadGroup, RopeAngles, qk_rope
 from moejax_kernels.ops.qk_rope import reference as heads_reference
 from moejax_kernels.ops.routing import reference as routing_reference
@@ -65,6 +67,13 @@ def cases() -> Iterator[tuple[str, Callable[[Generator], Case]]]:
         yield f"block selection, {phase}", bind(_block_selection, phase)
         yield f"sparse attention, {phase}", bind(_sparse_attention, phase, False)
         yield f"sparse attention, {phase}, FP8 cache", bind(_sparse_attention, phase, True)
+    yield "attention, long prefill", bind(_attention, "prefill", False, heads=64)
+    yield (
+        "attention, long prefill, FP8 cache and window",
+        bind(_attention, "prefill", True, heads=64),
+    )
+    yield "latent attention, decode, 64 heads", bind(_latent_attention, "decode", heads=64)
+    yield "latent attention, expanded", _latent_heads
     forwards = {
         "experts": bind(_experts, "bfloat16", _TOKENS[-1]),
         "attention": bind(_attention, "prefill", False),
@@ -168,12 +177,12 @@ def _heads(rng: Generator) -> Case:
     return Case(run, (parts, angles, batch), expected, 5e-3)
 
 
-def _attention(phase: str, extras: bool, rng: Generator) -> Case:
+def _attention(phase: str, extras: bool, rng: Generator, heads: int = 16) -> Case:
     counts, lengths = _PHASES[phase]
     batch = testing.ragged_batch(rng, counts, lengths, PAGE_SIZE)
     cache, keys, values = testing.random_cache(rng, batch, (2, PAGE_SIZE, 128), fp8=extras)
-    queries = [testing.normal(rng, (count, 16, 128), "bfloat16") for count in counts]
-    sinks = rng.standard_normal(16, np.float32)
+    queries = [testing.normal(rng, (count, heads, 128), "bfloat16") for count in counts]
+    sinks = rng.standard_normal(heads, np.float32)
     options: dict[str, Any] = {"window": 128, "sinks": sinks} if extras else {}
     expected = [
         attention_reference.attend(q, k, v, 0.1, **options)
@@ -184,13 +193,13 @@ def _attention(phase: str, extras: bool, rng: Generator) -> Case:
     return Case(run, (np.vstack(queries), cache, batch), np.vstack(expected), _ATTENTION_BOUND)
 
 
-def _latent_attention(phase: str, rng: Generator) -> Case:
+def _latent_attention(phase: str, rng: Generator, heads: int = 16) -> Case:
     counts, lengths = _PHASES[phase]
     batch = testing.ragged_batch(rng, counts, lengths, PAGE_SIZE)
     q_latent, latents, q_rope, keys = (
-        [testing.normal(rng, (size, heads, width), "bfloat16") for size in sizes]
+        [testing.normal(rng, (size, each, width), "bfloat16") for size in sizes]
         for width in (512, 64)
-        for sizes, heads in ((counts, 16), (lengths, 1))
+        for sizes, each in ((counts, heads), (lengths, 1))
     )
     cache = kernels.KVCache(*(testing.paged(part, batch, PAGE_SIZE) for part in (keys, latents)))
     expected = [
@@ -200,6 +209,18 @@ def _latent_attention(phase: str, rng: Generator) -> Case:
     inputs = np.vstack(q_latent), np.vstack(q_rope), cache, batch
     run = functools.partial(kernels.latent_attention, scale=0.05)
     return Case(run, inputs, np.vstack(expected), _ATTENTION_BOUND)
+
+
+def _latent_heads(rng: Generator) -> Case:
+    """One sequence, with enough new tokens for its latents to be expanded."""
+    batch = testing.ragged_batch(rng, [520], [700], PAGE_SIZE)
+    q_nope, q_rope = (testing.normal(rng, (520, 2, width), "bfloat16") for width in (128, 64))
+    keys, latents = (testing.normal(rng, (700, 1, width), "bfloat16") for width in (64, 512))
+    up = testing.weight(rng, (2, 256, 512), "bfloat16")
+    cache = kernels.KVCache(*(testing.paged([part], batch, PAGE_SIZE) for part in (keys, latents)))
+    expected = expanded_reference.attend(q_nope, q_rope, up, keys[:, 0], latents[:, 0], 0.05)
+    run = functools.partial(latent_heads, scale=0.05)
+    return Case(run, (q_nope, q_rope, up, cache, batch), expected, _ATTENTION_BOUND)
 
 
 def _block_selection(phase: str, rng: Generator) -> Case:

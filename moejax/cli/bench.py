@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from moejax.bench import attention as attention_bench
 from moejax.bench import linear as linear_bench
 from moejax.bench import mla as mla_bench
 from moejax.bench import model as model_bench
@@ -59,6 +60,24 @@ def linear(
     """Time a linear layer, beside XLA's in bfloat16."""
     rows = linear_bench.run((outputs, inputs), tokens, format, backend, options)
     write_rows(rows, len(tokens), json)
+
+
+@app.command()
+@flags.with_load_flags("kv_cache")
+def attention(
+    options: LoadOptions,
+    shape: Annotated[
+        list[str], Option(help=f"A layer's heads; repeatable: {', '.join(attention_bench.SHAPES)}.")
+    ] = list(attention_bench.SHAPES)[:3],
+    batch: Annotated[int | None, Option(help="Sequences.")] = None,
+    new: Annotated[int | None, Option(help="New tokens in each sequence.")] = None,
+    length: Annotated[int | None, Option(help="Tokens in each, the new ones included.")] = None,
+    backend: KernelBackend = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Time dense attention, and latent attention with its up-projection."""
+    cases = attention_bench.cases(shape, batch, new, length)
+    write_rows(attention_bench.run(cases, options.kv_cache, backend), len(cases), json)
 
 
 @app.command()

@@ -47,18 +47,20 @@ def plan_limits(
         else:
             free = (free_bytes(devices) or 0) - size_in_bytes(shards)
             budget = limits.cache_budget(free, limits.PLANNED_FRACTION, scratch)
-        pages = max(min(budget // page_bytes, max_batch * pages_for(context)), min_pages)
-        pages = limits.agreed_pages(pages, devices) if together else pages
+        room = max(budget // page_bytes, min_pages)
+        room = limits.agreed_pages(room, devices) if together else room
+        pages = min(room, max_batch * pages_for(context))
     else:
         check_integer("cache_bytes", cache_bytes, 1)
-        pages = cache_bytes // page_bytes
+        pages = room = cache_bytes // page_bytes
         if pages < min_pages:
             raise ArgumentError(
                 f"cache_bytes is {cache_bytes:,}, but {max_context or PAGE_SIZE:,} tokens need "
                 f"{min_pages * page_bytes:,}"
             )
     context, per_call = min(context, pages * PAGE_SIZE), cache_bytes is None and not on_cpu
-    return Limits(int(context), int(max_batch), int(pages), page_bytes, scratch, per_call)
+    sizes = int(context), int(max_batch), int(pages), page_bytes, scratch
+    return Limits(*sizes, per_call, spare_pages=int(room - pages))
 
 
 def scratch_bytes(config: ModelConfig, max_batch: int, max_context: int) -> int:

@@ -86,7 +86,8 @@ def test_the_checks_launch_every_kernel():
             jax.eval_shape(lambda *inputs, case=case: case.run(*inputs), *case.inputs)
     assert wanted - set(launched) == set()
     on_mosaic = {choice.operation for choice in choices if choice.backend == "mosaic"}
-    assert len(on_mosaic) == 4  # The experts, a linear, block scores and sparse attention.
+    attention = {"attention", "latent attention", "latent prefill", "sparse attention"}
+    assert on_mosaic == {"experts", "linear", "block scoring", *attention}
 
 
 def test_an_unknown_target_is_refused():

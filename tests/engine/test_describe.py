@@ -13,7 +13,6 @@ from moejax.loading.describe import describe
 from moejax.loading.options import LoadOptions
 from moejax.loading.plan import ModelPlan, abstract_target
 from moejax_models import presets
-from moejax_models.cache import as_floats
 from tests.support import simulate
 
 # For each operation, Triton kernels of which it launches at least one.
@@ -41,7 +40,7 @@ def described(text, tokens):
 
 def trace(model, tokens):
     """The decode loop for one token, or else prefill."""
-    cache = jax.eval_shape(lambda: as_floats(model.empty_cache(64)))
+    cache = jax.eval_shape(lambda: model.empty_cache(64))
     flat, table = FlatModel.of(model), np.zeros((1, 64), np.int32)
     if tokens > 1:
         return programs.prefill.jitted.trace(

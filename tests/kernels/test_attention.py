@@ -10,7 +10,7 @@ from moejax_kernels.ops.attention import reference
 from moejax_kernels.paging import read_pages
 from tests.support import arrays
 
-GPU_BACKENDS = ("triton",)
+GPU_BACKENDS = ("triton", "mosaic")
 
 
 def check(
@@ -26,7 +26,11 @@ def check(
     fp8=False,
     **options,
 ):
+    if backend == "mosaic" and (max(counts) < 9 or width < 64 or page_size < 128):
+        pytest.skip("Mosaic takes prefill on whole pages, with heads of 64 or more")
     batch, padding = testing.ragged_batch(rng, counts, lengths, page_size), 3
+    if backend == "mosaic":
+        batch = dataclasses.replace(batch, max_query_len=max(counts))
     cache, keys, values = testing.random_cache(rng, batch, (kv_heads, page_size, width), dtype, fp8)
     queries = [testing.normal(rng, (n, heads, width), dtype) for n in counts]
     q = np.concatenate([*queries, np.full((padding, heads, width), np.nan, queries[0].dtype)])
@@ -55,6 +59,14 @@ def test_matches_the_reference(rng, backend, counts, lengths, heads, kv_heads, w
     check(rng, backend, counts, lengths, heads, kv_heads, width, page_size)
 
 
+@pytest.mark.parametrize(("heads", "width"), [(1, 128), (8, 128), (2, 256)])
+def test_prefill_tiles_stay_within_their_sequences(rng, backend, heads, width):
+    """No sequence starts at a multiple of eight rows, and their contexts end in every way."""
+    if backend == "triton" and width == 256:
+        pytest.skip("it takes heads of up to 128")
+    check(rng, backend, [3, 21, 0, 1, 10], [3, 270, 50, 128, 129], heads, 1, width, 128)
+
+
 @pytest.mark.parametrize(("counts", "lengths"), [([150], [200]), ([1, 1], [300, 5])])
 def test_an_fp8_cache(rng, backend, counts, lengths):
     check(rng, backend, counts, lengths, 8, 2, 128, 128, fp8=True)
@@ -77,9 +89,9 @@ def test_windows_and_sinks(rng, backend, counts, lengths, window):
 @pytest.mark.parametrize("new", [1, 129])
 def test_a_window_includes_its_own_token(rng, backend, new):
     batch = testing.ragged_batch(rng, [new], [129], 128)
-    values = np.arange(129)[:, None, None].repeat(32, 2).astype(jnp.bfloat16)
+    values = np.arange(129)[:, None, None].repeat(64, 2).astype(jnp.bfloat16)
     cache = arrays.paged_cache([values], [values], batch, 128)
-    q = jnp.zeros((new, 1, 32), values.dtype)
+    q = jnp.zeros((new, 1, 64), values.dtype)
     assert (paged_attention(q, cache, batch, window=128, backend=backend)[-1] == 64.5).all()
 
 
@@ -105,6 +117,24 @@ def test_float32_and_odd_sizes(rng):
 )
 def test_real_sizes(rng, counts, lengths):
     check(rng, "triton", counts, list(lengths), 32, 4, 128, 128)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        ((32, 4, 128), {}),
+        ((32, 4, 128), {"fp8": True}),
+        ((24, 2, 128), {"window": 300}),
+        ((16, 16, 128), {}),
+        ((64, 8, 64), {"window": 128, "sinks": np.linspace(-3, 6, 64, dtype=np.float32)}),
+        ((16, 8, 64), {"fp8": True}),
+        ((16, 2, 256), {}),
+        ((4, 2, 256), {"fp8": True}),
+    ],
+)
+def test_ragged_prefill_at_real_sizes(rng, heads, options):
+    check(rng, "mosaic", [1101, 0, 1, 37, 300], [1500, 90, 700, 37, 1280], *heads, 128, **options)
 
 
 def test_one_token_among_unused_slots(rng, backend):

@@ -22,6 +22,7 @@ from moejax_kernels import (
 )
 from moejax_kernels.quantization import formats
 from moejax_models import presets
+from moejax_models.cache import as_floats
 from moejax_models.context import KernelOptions
 from moejax_models.decoder import Decoder
 from moejax_models.weights.precision import Precision
@@ -104,9 +105,8 @@ def test_attention(capability, tokens, sequences):
     shapes = [(sequences + 1,), (sequences,), (sequences, 64)]
     batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in shapes))
     cache = KVCache(*[shaped(512, 4, 128, 128)] * 2)
-    assert "attend_pages" in build(
-        capability, paged_attention, shaped(tokens, 32, 128), cache, batch
-    )
+    built = build(capability, paged_attention, shaped(tokens, 32, 128), cache, batch)
+    assert ("mosaic" if (capability, tokens) == (90, 8192) else "attend_pages") in built
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_attention(capability, tokens, sequences):
         (89, 64, 128, "bfloat16"),
         (100, 64, 128, "bfloat16"),
         (90, 64, 16, "bfloat16"),
-        (90, 8192, 128, "bfloat16"),
+        (90, 8192, 80, "bfloat16"),
         (90, 64, 128, "float8_e4m3fn"),
     ],
 )
@@ -141,10 +141,11 @@ def test_a_whole_layer(name, first_layer, tokens, capability):
     options = KernelOptions(kv_cache="fp8" if tokens == 16 else "auto")
     model = Decoder(presets.preset(name, 1, first_layer), precision.abstract, options)
     batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in [(2,), (1,), (1, 64)]))
-    args = shaped(tokens, dtype=jnp.int32), batch, jax.eval_shape(lambda: model.empty_cache(64))
+    cache = jax.eval_shape(lambda: as_floats(model.empty_cache(64)))
+    args = shaped(tokens, dtype=jnp.int32), batch, cache
     built = build(capability, lambda model, *args: model(*args), model, *args)
     assert built >= {"add_and_norm", "norm_rope_and_store", "top_experts"}
-    assert built & {"attend_pages", "attend_latents"}
+    assert built & {"attend_pages", "attend_latents", "mosaic"}
     assert ("vector_gemm" if tokens == 1 else "sum_rows") in built
 
 

@@ -137,8 +137,8 @@ def attention_inputs(rng, counts, lengths, heads, shape):
     ids=["dense", "a group of three, a window and sinks"],
 )
 def test_attention(rng, backend, heads, shape, window):
-    if backend == "mosaic":
-        pytest.skip("dense attention has no Mosaic kernel")
+    if backend == "mosaic" and window:
+        pytest.skip("Mosaic takes heads of 64 or more")
     counts = [140, 0, 9]
     *arrays, batch = attention_inputs(rng, counts, [140, 3, 100], heads, shape)
     arrays.append(window and rng.standard_normal(heads, np.float32))

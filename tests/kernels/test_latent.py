@@ -5,12 +5,16 @@ import pytest
 from moejax_kernels import KVCache, latent_attention, testing
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.ops.mla import reference
+from moejax_kernels.ops.mla_heads import latent_heads
+from moejax_kernels.ops.mla_heads import reference as heads_reference
 
-GPU_BACKENDS = ("triton",)
+GPU_BACKENDS = ("triton", "mosaic")
 
 
-def check(rng, backend, counts, lengths, heads, widths=(64, 16), dtype="bfloat16", fp8=False):
-    """`widths` are the latent's and the key's."""
+def check(
+    rng, backend, counts, lengths, heads, widths=(64, 16), dtype="bfloat16", fp8=False, sizes=None
+):
+    """`widths` are the latent's and the key's. `sizes` are those of an up-projection's parts."""
     batch, scales = testing.ragged_batch(rng, counts, lengths, 128), (3.0, 0.7) if fp8 else (1, 1)
     stored, queries = (
         [[testing.normal(rng, (n, h, width), kind) for n in rows] for width in widths]
@@ -26,13 +30,22 @@ def check(rng, backend, counts, lengths, heads, widths=(64, 16), dtype="bfloat16
         for q in queries
     ]
     scale = 1.5 * widths[0] ** -0.5 / scales[0]
-    got = np.asarray(latent_attention(*padded, cache, batch, scale=scale, backend=backend))
-    *rows, rest = np.split(got, np.cumsum(counts))
+    if sizes is None:
+        got = latent_attention(*padded, cache, batch, scale=scale, backend=backend)
+    else:
+        up = testing.normal(rng, (heads, sum(sizes), widths[0]), "float32") * widths[0] ** -0.5
+        up, nope = jnp.asarray(up, dtype), padded[0][..., : sizes[0]]
+        got = latent_heads(nope, padded[1], up, cache, batch, scale=scale, backend=backend)
+    *rows, rest = np.split(np.asarray(got), np.cumsum(counts))
     for i in np.flatnonzero(counts):
         c, k = (
             part[i][:, 0].astype(np.float32) * s for part, s in zip(stored, scales, strict=True)
         )
-        want = reference.attend(queries[0][i], queries[1][i], k, c, scale)
+        q, q_rope = queries[0][i], queries[1][i]
+        if sizes is None:
+            want = reference.attend(q, q_rope, k, c, scale)
+        else:
+            want = heads_reference.attend(q[..., : sizes[0]], q_rope, up, k, c, scale)
         assert testing.error(rows[i], want) < (1e-5 if dtype == "float32" else 5e-3)
     assert not rest.any()
 
@@ -48,7 +61,42 @@ def check(rng, backend, counts, lengths, heads, widths=(64, 16), dtype="bfloat16
     ],
 )
 def test_matches_the_reference(rng, backend, counts, lengths, heads, fp8):
+    if backend == "mosaic":
+        pytest.skip("it takes part only with 64 heads")
     check(rng, backend, counts, lengths, heads, fp8=fp8)
+
+
+@pytest.mark.parametrize(("counts", "lengths"), [([1, 0, 1], [200, 9, 64]), ([1], [300])])
+def test_64_heads(rng, backend, counts, lengths):
+    check(rng, backend, counts, lengths, 64, (128, 64))
+
+
+@pytest.mark.parametrize(
+    ("counts", "lengths", "fp8"),
+    [
+        pytest.param([130, 0, 3], [130, 50, 20], False, id="one round"),
+        pytest.param([2, 250], [130, 800], True, id="several rounds"),
+        pytest.param([120, 5], [120, 800], False, id="few queries of long sequences"),
+    ],
+)
+def test_the_up_projection(rng, backend, counts, lengths, fp8, monkeypatch):
+    if backend == "mosaic":
+        monkeypatch.setattr("moejax_kernels.ops.mla_heads.mosaic.MIN_ROUND", 128)
+    check(rng, backend, counts, lengths, 2, (128, 64), fp8=fp8, sizes=(64, 128))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("counts", "lengths", "sizes", "fp8"),
+    [
+        ([601, 0, 37], [900, 50, 37], (128, 128), False),
+        ([5, 520], [1500, 7000], (128, 128), True),
+        ([3] * 40 + [400], [1200] * 40 + [400], (128, 128), False),
+        ([530, 9], [2500, 300], (192, 256), False),
+    ],
+)
+def test_the_up_projection_at_real_sizes(rng, counts, lengths, sizes, fp8):
+    check(rng, "mosaic", counts, lengths, 4, (512, 64), fp8=fp8, sizes=sizes)
 
 
 def test_float32_and_odd_sizes(rng):
@@ -64,10 +112,13 @@ def test_float32_and_odd_sizes(rng):
         ([1] * 8, range(500, 1300, 100), 16, True),
         ([150, 1], [700, 90], 128, False),
         ([40], [700], 64, True),
+        ([1] * 70, range(1, 700, 10), 128, False),
+        ([1] * 8, range(500, 1300, 100), 20, False),
     ],
 )
-def test_real_sizes(rng, counts, lengths, heads, fp8):
-    check(rng, "triton", counts, list(lengths), heads, (512, 64), fp8=fp8)
+@pytest.mark.parametrize("name", GPU_BACKENDS)
+def test_real_sizes(rng, name, counts, lengths, heads, fp8):
+    check(rng, name, counts, list(lengths), heads, (512, 64), fp8=fp8)
 
 
 def test_bad_arguments_are_named(rng):

@@ -9,10 +9,10 @@ from moejax_kernels.ops.block_select import reference
 GPU_BACKENDS = ("triton", "mosaic")
 
 
-def check(rng, backend, counts, lengths, selection, page_size=128, width=128, every=1):
+def check(rng, backend, counts, lengths, selection, page_size=128, width=128, every=1, heads=4):
     batch, size = testing.ragged_batch(rng, counts, lengths, page_size), selection.block_size
     keys = [testing.normal(rng, (n, 1, width), "bfloat16") for n in lengths]
-    q = testing.normal(rng, (sum(counts) + 2, 4, width), "bfloat16")
+    q = testing.normal(rng, (sum(counts) + 2, heads, width), "bfloat16")
     q[-2:] = np.nan
     args = jnp.asarray(q), testing.paged(keys, batch, page_size), batch
     scores = np.asarray(block_scores(*args, block_size=size, backend=backend))
@@ -39,6 +39,11 @@ def check(rng, backend, counts, lengths, selection, page_size=128, width=128, ev
 )
 def test_matches_the_reference(rng, backend, counts, lengths):
     check(rng, backend, counts, lengths, Selection(top_k=3))
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_shard_of_the_heads(rng, backend, heads):
+    check(rng, backend, [140, 3], [400, 130], Selection(top_k=2), every=7, heads=heads)
 
 
 def test_preferred_and_banned_blocks(rng, backend):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from moejax_kernels import Selection, paging, select_blocks, sparse_attention, testing
-from moejax_kernels.errors import ArgumentError, BackendError
+from moejax_kernels.errors import ArgumentError
 from moejax_kernels.ops.sparse_attention import reference
 from tests.support import arrays
 
@@ -11,12 +11,13 @@ GPU_BACKENDS = ("triton", "mosaic")
 
 
 def check(
-    rng, backend, counts, lengths, top_k, kv_heads=2, block=128, page=128, fp8=False, every=1
-):
+    rng, backend, counts, lengths, top_k, kv_heads=2, block=128, page=128, fp8=False, every=1,
+    group=16,
+):  # fmt: skip
     """Every (query, KV head) has other blocks, in any order; all take block 0 and their own."""
     batch, rows = testing.ragged_batch(rng, counts, lengths, page), testing.rows(counts, lengths)
     cache, keys, values = testing.random_cache(rng, batch, (kv_heads, page, 128), fp8=fp8)
-    q = testing.normal(rng, (len(rows) + 2, 16 * kv_heads, 128), "bfloat16")
+    q = testing.normal(rng, (len(rows) + 2, group * kv_heads, 128), "bfloat16")
     q[-2:] = np.nan
     blocks = np.zeros((len(q), kv_heads, top_k), np.int32)
     for row, _, position in rows:
@@ -38,7 +39,7 @@ def check(
 @pytest.mark.parametrize(
     ("counts", "lengths", "kv_heads"),
     [
-        pytest.param([126], [600], 1, id="a chunk over a prefix"),
+        pytest.param([126], [830], 1, id="a chunk over a prefix"),
         pytest.param([1, 0, 1, 3], [1, 0, 1024, 770], 2, id="decode and drafts"),
     ],
 )
@@ -46,13 +47,14 @@ def test_matches_the_reference(rng, backend, counts, lengths, kv_heads):
     check(rng, backend, counts, lengths, 3, kv_heads)
 
 
-@pytest.mark.parametrize(("counts", "lengths"), [([126], [300]), ([1, 2], [700, 130])])
+@pytest.mark.parametrize(("counts", "lengths"), [([126], [600]), ([1, 2], [700, 130])])
 def test_an_fp8_cache(rng, backend, counts, lengths):
-    if backend == "mosaic":
-        with pytest.raises(BackendError, match="FP8 cache"):
-            check(rng, backend, counts, lengths, 2, 1, fp8=True)
-    else:
-        check(rng, backend, counts, lengths, 2, 1, fp8=True)
+    check(rng, backend, counts, lengths, 2, 1, fp8=True)
+
+
+@pytest.mark.parametrize("group", [8, 2])
+def test_a_shard_with_part_of_a_group(rng, backend, group):
+    check(rng, backend, [19, 2], [520, 130], 2, 1, group=group)
 
 
 def test_any_block_size(rng):
@@ -61,7 +63,7 @@ def test_any_block_size(rng):
 
 def test_a_long_call_goes_in_chunks(rng, backend, monkeypatch):
     monkeypatch.setattr(paging, "CHUNK", 4)
-    check(rng, backend, [5, 2], [258, 300], 2, 1)
+    check(rng, backend, [5, 2], [258, 600], 2, 1)
 
 
 @pytest.mark.gpu
@@ -71,6 +73,7 @@ def test_a_long_call_goes_in_chunks(rng, backend, monkeypatch):
         ("mosaic", [8500, 301], [8500, 20_077], False),
         ("triton", [8500, 301], [8500, 20_077], False),
         ("triton", [1000], [9000], True),
+        ("mosaic", [1000], [9000], True),
         ("triton", [1, 4, 1], [40_000, 5000, 77], False),
         ("triton", [1] * 32, list(range(2100, 3060, 30)), True),
     ],

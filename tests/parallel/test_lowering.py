@@ -81,7 +81,8 @@ def test_two_sums_a_layer_and_no_gather_but_of_the_logits(name, quantize, parall
     assert "mhlo.num_partitions = 8" in text
     if simulate.AVAILABLE:
         assert "top_experts" in text
-        assert not tokens or {"minimax-m3": "attend_blocks"}.get(name, "mosaic_gpu") in text
+        assert not tokens or "mosaic_gpu" in text
+        assert "attend_blocks" not in text  # A shard's sparse prefill is on Mosaic too.
 
 
 def test_the_compiler_adds_no_collective_and_copies_no_cache():

@@ -12,7 +12,6 @@ from flax import nnx
 
 from moejax_kernels import RaggedBatch, testing
 from moejax_models import presets
-from moejax_models.cache import as_floats
 from moejax_models.context import OPERATIONS, KernelOptions
 from moejax_models.decoder import Decoder
 from moejax_models.layers.linear import Linear
@@ -94,7 +93,7 @@ def test_no_fused_kernel_bypasses_a_single_wrapper(preset, layer, count, kernels
 
     def forward(model):
         batch = RaggedBatch(*map(jnp.int32, ([0, tokens], [tokens], [[0, 1, 2, 3]])))
-        return model(jnp.zeros(tokens, jnp.int32), batch, as_floats(model.empty_cache(4)))
+        return model(jnp.zeros(tokens, jnp.int32), batch, model.empty_cache(4))
 
     with contextlib.nullcontext() if kernels == "xla" else simulate.launches(90):
         for number, (parent, name) in enumerate(places(model)):

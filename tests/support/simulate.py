@@ -22,7 +22,6 @@ _TRITON_TYPES = {
     "float8_e4m3fn": "fp8e4nv",
     "int32": "i32",
     "uint8": "u8",
-    "uint16": "bf16",  # As a cache that was made on the CPU holds it.
 }
 _CORES = 3
 _SIMULATION = jax.make_user_context(None)
@@ -46,32 +45,9 @@ def _pretend(gpu, call, key):
 def interpreted():
     """Inside, Triton and Mosaic kernels run in their interpreters, with poisoned outputs."""
     with _pretend(devices.Gpu(DEVICE, capability=90, cores=_CORES), _interpret, "interpreted"):
-        from jax.experimental import pallas as pl
-        from jax.experimental.pallas import mosaic_gpu as plgpu
+        from tests.support import mosaic_interpreter
 
-        from moejax_kernels.gemm import mosaic_jobs
-
-        def wgmma(accumulator, a, b, real=plgpu.wgmma):
-            if not isinstance(a, jax.Array):
-                return real(accumulator, a, b)
-            # The interpreter takes no operand from registers, so this one goes through memory.
-            memory = plgpu.SMEM((1, *a.shape), a.dtype)
-
-            @functools.partial(pl.run_scoped, copy=memory)
-            def _(copy):
-                copy[0] = a
-                plgpu.commit_smem()
-                real(accumulator, copy.at[0], b)
-                plgpu.wgmma_wait(0)
-
-        def draw_ticket(drawn, tickets, turn):  # It has no atomics, so the blocks take turns.
-            tickets[turn % len(tickets)] = turn * _CORES + jax.lax.axis_index("core")
-
-        with (
-            mock.patch.object(mosaic_jobs, "draw_ticket", draw_ticket),
-            plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-            mock.patch.object(plgpu, "wgmma", wgmma),
-        ):
+        with mosaic_interpreter.running(_CORES):
             yield
 
 

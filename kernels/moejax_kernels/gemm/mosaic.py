@@ -9,7 +9,8 @@ each step's partial sum has its own scale, so it is added on the CUDA cores; tak
 in turn keeps that within 3 x 64 registers.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +18,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from moejax_kernels import devices
+from moejax_kernels import mosaic_scatter
 from moejax_kernels.gemm import MOSAIC_TILE as TILE
-from moejax_kernels.gemm import GemmInput, GemmWeight, Numerics, TileMap
-from moejax_kernels.gemm.mosaic_jobs import Job, Queue, queue_memory
-from moejax_kernels.mosaic_parts import Ref, across, matmul, swizzled, zeros
+from moejax_kernels.gemm import GemmInput, GemmWeight, Numerics, TileMap, mosaic_gather
+from moejax_kernels.gemm.mosaic_jobs import Job, find_job
+from moejax_kernels.mosaic_parts import Ref, across, matmul, row_numbers, swizzled, zeros
+from moejax_kernels.mosaic_queue import Queue, launch
 from moejax_kernels.quantization.minifloats import FP8_MAX
 from moejax_kernels.quantization.rounding import AMAX_FLOOR
 from moejax_kernels.swiglu import Swiglu, activate
@@ -39,13 +41,18 @@ def columns_of(outputs: int, gated: bool) -> int:
 def grouped_gemm(
     x: GemmInput, weight: GemmWeight, numerics: Numerics, tiles: TileMap, *,
     up: GemmWeight | None = None, swiglu: Swiglu = Swiglu(), splits: int = 1,
+    sources: jax.Array | None = None, interleaved: bool = False,
 ) -> GemmInput:  # fmt: skip
     """Multiplies each 128 rows of `x` [R, K] by their expert of `weight` [E, N, K] -> [R, N].
 
     The result is as `triton_tile.grouped_gemm`'s. With `splits`, it is the float32 sums over each
     of that many equal parts of K, [splits * R, N]. Padding rows of the result hold anything.
+
+    With `sources` [R], row r is `x.values[sources[r]]`, and only its scales are in row r. A
+    bfloat16 result may be `interleaved`, as `scatter_rows` writes it.
     """
-    rows, n, dtype = len(x.values), weight.values.shape[1], x.values.dtype
+    rows = len(x.values if sources is None else sources)
+    n, dtype = weight.values.shape[1], x.values.dtype
     matrices, columns = [weight] if up is None else [weight, up], columns_of(n, up is not None)
     panels, depth = len(matrices) * n // (columns * TILE), LINE // dtype.itemsize
     rounded = up is not None and numerics.scaling is not None
@@ -54,40 +61,25 @@ def grouped_gemm(
     if rounded and numerics.chained:
         out = [jax.ShapeDtypeStruct((rows, n), dtype), jax.ShapeDtypeStruct((columns, rows), plain)]
     matrices = [m if m.outer is None else m._replace(outer=m.outer[..., 0]) for m in matrices]
-    inputs, structure = jax.tree.flatten((x, matrices, tiles))
-    counter = jax.new_ref(jnp.zeros(1, jnp.int32))
+    shared = _Shared(
+        x_slots=swizzled((STAGES, TILE, depth), dtype),
+        w_slots=swizzled((STAGES, panels, TILE, depth), dtype),
+        x_scales=plgpu.SMEM((STAGES, TILE), jnp.float32),
+        w_scales=plgpu.SMEM((STAGES, panels), jnp.float32),
+        staging=swizzled((2, HALF, LINE // out[0].dtype.itemsize), out[0].dtype),
+        full=[
+            plgpu.Barrier(num_arrivals=arrivals, num_barriers=STAGES)
+            for arrivals in (4 if numerics.scaling else 2, 1)[:panels]
+        ],
+        empty=plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
+    )
 
-    def body(*refs: Ref, queue: Any, **shared: Ref) -> None:
-        x, matrices, tiles = jax.tree.unflatten(structure, refs[: len(inputs)])
-        block = _Block(
-            x, matrices, refs[len(inputs) :], _Shared(**shared), swiglu, numerics, splits
-        )
-        block.run(Queue(tiles, columns * splits, counter, *queue))
+    def body(queue: Queue, inputs: tuple[Ref, ...], out: list[Ref], shared: _Shared) -> None:
+        x, sources, matrices, tiles = inputs
+        block = _Block(x, sources, matrices, out, shared, swiglu, numerics, splits, interleaved)
+        block.run(queue, tiles, columns * splits)
 
-    values, *scales = plgpu.kernel(
-        body,
-        out_type=out,
-        scratch_types={
-            "queue": queue_memory(),
-            "x_slots": swizzled((STAGES, TILE, depth), dtype),
-            "w_slots": swizzled((STAGES, panels, TILE, depth), dtype),
-            "x_scales": plgpu.SMEM((STAGES, TILE), jnp.float32),
-            "w_scales": plgpu.SMEM((STAGES, panels), jnp.float32),
-            "staging": swizzled((2, HALF, LINE // out[0].dtype.itemsize), out[0].dtype),
-            "full": [
-                plgpu.Barrier(num_arrivals=arrivals, num_barriers=STAGES)
-                for arrivals in (4 if numerics.scaling else 2, 1)[:panels]
-            ],
-            "empty": plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
-        },
-        grid=(devices.required_gpu().cores,),
-        grid_names=("core",),
-        num_threads=3,
-        thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
-        ),
-    )(*inputs)
+    values, *scales = launch(body, (x, sources, matrices, tiles), out, shared, warpgroups=3)
     return GemmInput(values, scales[0] if scales else None)
 
 
@@ -113,20 +105,28 @@ class _Block:
     """The kernel's body: the references that its phases share, and a method for each phase."""
 
     def __init__(
-        self, x: Ref, matrices: list[Ref], out: tuple[Ref, ...], shared: _Shared, swiglu: Swiglu,
-        numerics: Numerics, splits: int,
+        self, x: Ref, sources: Ref | None, matrices: list[Ref], out: list[Ref], shared: _Shared,
+        swiglu: Swiglu, numerics: Numerics, splits: int, interleaved: bool,
     ) -> None:  # fmt: skip
         self.x, self.matrices, self.out, self.shared = x, matrices, out, shared
+        self.sources, self.interleaved = sources, interleaved
         self.swiglu, self.numerics, self.splits = swiglu, numerics, splits
         _, self.panels, _, self.depth = shared.w_slots.shape
         self.steps = x.values.shape[1] // (self.depth * splits)
         self.warpgroup = lax.axis_index("warpgroup")
 
-    def run(self, queue: Queue) -> None:
+    def run(self, queue: Queue, tiles: Ref, columns: int) -> None:
+        def each_job(work: Callable[[Job], None], draws: bool) -> None:
+            def take(number: jax.Array, steps: jax.Array) -> jax.Array:
+                work(find_job(tiles, columns, number, steps))
+                return steps + self.steps
+
+            queue.each_job(tiles.used[0] * columns, take, jnp.int32(0), draws)
+
         @pl.when(self.warpgroup == 2)
         def _producer() -> None:
             plgpu.set_max_registers(24, action="decrease")
-            queue.each_job(self.load, draws=True)
+            each_job(self.load, draws=True)
             for slot in range(STAGES):  # A block may not end with an arrival that nobody awaited.
                 plgpu.barrier_wait(self.shared.empty.at[slot])
 
@@ -135,11 +135,11 @@ class _Block:
             plgpu.set_max_registers(240, action="increase")
             for slot in range(STAGES):
                 plgpu.barrier_arrive(self.shared.empty.at[slot])
-            queue.each_job(self.consume, draws=False)
+            each_job(self.consume, draws=False)
             plgpu.wait_smem_to_gmem(0)
 
     def slot(self, job: Job, step: jax.Array) -> jax.Array:
-        return (job.turn * self.steps + step) & (STAGES - 1)
+        return (job.steps + step) & (STAGES - 1)
 
     def panels_of(self, job: Job) -> list[tuple[Ref, jax.Array]]:
         """Each panel's matrix, and its place in that."""
@@ -165,7 +165,12 @@ class _Block:
                 x = self.x.values.at[pl.ds(job.tile * TILE, count), depth]
                 plgpu.copy_gmem_to_smem(x, shared.x_slots.at[slot, pl.ds(0, count)], full)
 
-            lax.cond(job.rows > HALF, lambda: copy_rows(TILE), lambda: copy_rows(HALF))
+            if self.sources is None:
+                lax.cond(job.rows > HALF, lambda: copy_rows(TILE), lambda: copy_rows(HALF))
+            else:
+                rows, column = self.sources.at[pl.ds(job.tile * TILE, TILE)], group * self.depth
+                into = shared.x_slots, shared.full[0], slot
+                mosaic_gather.gather_rows(self.x.values, column, rows, job.rows, *into)
             for i, (matrix, at) in enumerate(panels):
                 w = matrix.values.at[job.expert, pl.ds(at * TILE, TILE), depth]
                 plgpu.copy_gmem_to_smem(w, shared.w_slots.at[slot, i], shared.full[i].at[slot])
@@ -231,9 +236,9 @@ class _Block:
 
     def finish(self, totals: list[jax.Array], job: Job) -> None:
         """Applies the outer scales, the biases and the activation, and writes the result."""
-        panels, staging = self.panels_of(job), self.shared.staging
-        first_row = lax.rem(job.column, self.splits) * len(self.x.values) + job.tile * TILE
-        rows, width = pl.ds(first_row + self.warpgroup * HALF, HALF), staging.shape[2]
+        panels, part = self.panels_of(job), self.out[0].shape[0] // self.splits
+        first_row = lax.rem(job.column, self.splits) * part + job.tile * TILE
+        first_row += self.warpgroup * HALF
         for i, (matrix, at) in enumerate(panels):
             if matrix.outer is not None:
                 totals[i] *= _for_each_output(matrix.outer, job.expert, at)
@@ -242,16 +247,32 @@ class _Block:
         if len(self.matrices) == 2:
             totals = [activate(totals[0], totals[1], self.swiglu)]
         if len(self.out) == 2:
-            self.out[1][job.column, rows] = scale = _scale_of(totals[0], self.numerics.scaling)
+            scale = _scale_of(totals[0], self.numerics.scaling)
+            self.out[1][job.column, pl.ds(first_row, HALF)] = scale
             totals[0] *= across(1 / scale, TILE)
+        write = self.write_interleaved if self.interleaved else self.write
         for total, (_, at) in zip(totals, panels, strict=False):
-            for first in range(0, TILE, width):
-                columns = total[:, first : first + width].astype(staging.dtype)
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                staging[self.warpgroup] = columns
-                plgpu.commit_smem()
-                target = self.out[0].at[rows, pl.ds(at * TILE + first, width)]
-                plgpu.copy_smem_to_gmem(staging.at[self.warpgroup], target)
+            write(total, job, first_row, at)
+
+    def write(self, total: jax.Array, _: Job, first_row: jax.Array, panel: jax.Array) -> None:
+        """Writes a warpgroup's outputs [HALF, TILE] by way of shared memory."""
+        staging, width = self.shared.staging, self.shared.staging.shape[2]
+        for first in range(0, TILE, width):
+            columns = total[:, first : first + width].astype(staging.dtype)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            staging[self.warpgroup] = columns
+            plgpu.commit_smem()
+            target = self.out[0].at[pl.ds(first_row, HALF), pl.ds(panel * TILE + first, width)]
+            plgpu.copy_smem_to_gmem(staging.at[self.warpgroup], target)
+
+    def write_interleaved(
+        self, total: jax.Array, job: Job, first_row: jax.Array, panel: jax.Array
+    ) -> None:
+        """Writes the real rows straight from the registers, so the next job waits for no copy."""
+        out, row = self.out[0], row_numbers(HALF)
+        places = (first_row + row) * (out.shape[1] // TILE) + panel
+        places = jnp.where(row + self.warpgroup * HALF < job.rows, places, -1)
+        mosaic_scatter.scatter_rows(out, places, total.astype(out.dtype), interleaved=True)
 
 
 def _for_each_output(values: Ref, expert: jax.Array, panel: jax.Array) -> jax.Array:

@@ -22,6 +22,7 @@ def place_rows(
     fixed_ptr: tl.tensor,
     out_ptr: tl.tensor,
     scale_ptr: tl.tensor,
+    source_ptr: tl.tensor,
     T: tl.constexpr,
     K: tl.constexpr,
     R: tl.constexpr,
@@ -31,6 +32,7 @@ def place_rows(
     GROUPS: tl.constexpr,
     SCALING: tl.constexpr,
     PLANES: tl.constexpr,
+    GATHERED: tl.constexpr,
 ) -> None:
     """A program takes TOKENS tokens and GROUPS groups of 128 channels."""
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
@@ -60,8 +62,11 @@ def place_rows(
                 expert = tl.load(expert_ptr + row // TILE, (row >= 0) & (token < T), 0)
             scale = tl.load(fixed_ptr + expert)
             values = (x.to(tl.float32) / scale[:, :, None]).to(tl.float8e4nv)
-        place = row[:, :, None].to(tl.int64)
-        tl.store(out_ptr + place * K + channel, values, inside & (place >= 0))
+        place = (token if GATHERED else row)[:, :, None].to(tl.int64)
+        if GATHERED:
+            tl.store(source_ptr + row, token, (row >= 0) & (tl.program_id(1) == 0))
+        if copy == 0 or not GATHERED:
+            tl.store(out_ptr + place * K + channel, values, inside & (place >= 0))
         if SCALING is not None and SCALING != "mx":
             tl.store(scale_ptr + group * R + row, scale, real & (row >= 0))
 
@@ -75,13 +80,28 @@ def to_rows(
     A negative position is skipped; so is, without `position`, the padding of `tiles`. Rows that no
     token lands on are left uninitialized. `fixed` [E, 1, 1] holds each expert's fixed input scale.
     """
+    return _place(x, position, rows, numerics, tiles, fixed, False)[0]
+
+
+def to_gathered_rows(
+    x: jax.Array, position: jax.Array, rows: int, numerics: Numerics
+) -> tuple[GemmInput, jax.Array]:
+    """`to_rows` for a GEMM that gathers: the values stay [T, K], and each row's token is given."""
+    return _place(x, position, rows, numerics, None, None, True)
+
+
+def _place(
+    x: jax.Array, position: jax.Array | None, rows: int, numerics: Numerics, tiles: TileMap | None,
+    fixed: jax.Array | None, gathered: bool,
+) -> tuple[GemmInput, jax.Array]:  # fmt: skip
     tokens, k = x.shape
+    dtype = FP8 if numerics.scaled_rows and not numerics.planes else jnp.bfloat16
     groups, scaled = triton.cdiv(k, formats.GROUP), numerics.scaled_rows
     at_once = 4 if tokens >= 1024 else 1  # Few tokens need every program they can get.
     width = 8
     if numerics.scaling == "row":  # A program must see the whole row.
         at_once, width = 1, triton.next_power_of_2(groups)
-    values, scales = triton_launch.call(
+    values, scales, sources = triton_launch.call(
         place_rows,
         (triton.cdiv(tokens, at_once), triton.cdiv(groups, width)),
         x,
@@ -90,8 +110,9 @@ def to_rows(
         tiles.expert if tiles and fixed is not None else None,
         fixed,
         out=(
-            jax.ShapeDtypeStruct((rows, k), FP8 if scaled and not numerics.planes else "bfloat16"),
+            jax.ShapeDtypeStruct((tokens if gathered else rows, k), dtype),
             jax.ShapeDtypeStruct((groups, rows) if scaled else (1,), jnp.float32),
+            jax.ShapeDtypeStruct((rows if gathered else 1,), jnp.int32),
         ),
         T=tokens,
         K=k,
@@ -102,6 +123,7 @@ def to_rows(
         GROUPS=width,
         SCALING=numerics.scaling,
         PLANES=numerics.planes,
+        GATHERED=gathered,
         num_warps=4 if width <= 32 else 16,
     )
-    return GemmInput(values, scales if scaled else None)
+    return GemmInput(values, scales if scaled else None), sources

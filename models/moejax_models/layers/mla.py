@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moejax_kernels import latent_attention
 from moejax_kernels.gemm.xla import contract
-from moejax_kernels.gradients import gemm_dtype
+from moejax_kernels.ops.mla_heads import latent_heads
+from moejax_kernels.ops.mla_heads.absorbed import latent_queries
 from moejax_kernels.paging import cache_scales, read_tokens
 from moejax_models.cache import LayerCache, empty_kv_cache, with_scales
 from moejax_models.config import AttentionConfig, HeadAxis, ModelConfig
@@ -23,9 +23,9 @@ from moejax_models.layers.scope import Scope, local_size
 
 
 class LatentAttention(nnx.Module):
-    """`kv_up` is absorbed: its key half multiplies the queries, and its value half the output.
+    """The attention kernel takes `kv_up`'s matrix, and absorbs it or expands the latents by it.
 
-    Keys and values are expanded only to be recorded, and `kv_up` never rounds its inputs to FP8.
+    So `kv_up` itself is called only to record keys and values, and never rounds its inputs to FP8.
     """
 
     def __init__(self, scope: Scope, config: "MlaConfig", model: ModelConfig) -> None:
@@ -55,17 +55,13 @@ class LatentAttention(nnx.Module):
         q_nope, q_rope = jnp.split(q, [config.nope_dim], -1)
 
         q_nope, up = fused.matrix_of(self.kv_up, config.rank, q_nope)
-        k_up, v_up = jnp.split(up.reshape(config.heads, -1, config.rank), [config.nope_dim], 1)
-        dtype = gemm_dtype(x.dtype)  # XLA on the CPU has no bfloat16 matmul in this layout.
-        queries = (
-            contract("thd,hdc->thc", q_nope, k_up, dtype).astype(x.dtype),
-            apply_rope(q_rope, step.positions, config.rope).astype(x.dtype),
-        )
-        latents = latent_attention(
+        q_rope = apply_rope(q_rope, step.positions, config.rope)
+        up = up.reshape(config.heads, -1, config.rank)
+        queries = q_nope.astype(x.dtype), q_rope.astype(x.dtype), up
+        heads = latent_heads(
             *queries, cache.kv, step.batch, scale=config.scale, backend=self.options.attention
         )
         record_pattern(self, step, functools.partial(self.logits_of_row, queries, cache, step))
-        heads = contract("thc,hdc->thd", latents, v_up, dtype).astype(x.dtype)
         return self.o(head_point(self, step, "attention.heads", heads).reshape(len(x), -1)), cache
 
     @fused.fused_as(fused.compress)
@@ -90,13 +86,15 @@ class LatentAttention(nnx.Module):
         head_point(self, step, "attention.v", v)
 
     def logits_of_row(
-        self, queries: tuple[jax.Array, jax.Array], cache: LayerCache, step: Step, row: jax.Array,
+        self, queries: tuple[jax.Array, ...], cache: LayerCache, step: Step, row: jax.Array,
         keys: jax.Array,
     ) -> jax.Array:  # fmt: skip
-        """One row's attention logits [heads, K], from the absorbed and the rotated queries."""
-        parts = zip(queries, (cache.kv.values, cache.kv.keys), strict=True)
+        """One row's attention logits [heads, K], from what `latent_heads` was given."""
+        q_nope, q_rope, up = queries
+        own = latent_queries(q_nope[row], up), q_rope[row]
+        parts = zip(own, (cache.kv.values, cache.kv.keys), strict=True)
         on_latents, on_keys = (
-            contract("hc,kc->hk", q[row], read_tokens(k, step.batch, step.sequences[row], 0, keys))
+            contract("hc,kc->hk", q, read_tokens(k, step.batch, step.sequences[row], 0, keys))
             for q, k in parts
         )
         key_scale, latent_scale = cache_scales(cache.kv)

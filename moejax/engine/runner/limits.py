@@ -14,7 +14,7 @@ LOGIT_ROWS = 256  # The most rows of logits that the device holds at once.
 # The fractions of the free memory that the cache and scratch may take, when a model is loaded and
 # when it is called. The gap keeps a few new arrays from resizing the cache, which would recompile.
 PLANNED_FRACTION, _MAX_FRACTION = 0.9, 0.95
-_MIN_RECORDING_BYTES = 2**28  # One program may record this much, or a quarter of the cache's size.
+_MIN_RECORDING_BYTES = 2**28  # One program may record this much, or a quarter of the room.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Limits:
         scratch_bytes: what a step needs beside the weights and the cache.
         per_call: whether each call allocates a cache for itself and frees it afterwards, so that
             other models and the user's own arrays can have the memory between calls.
+        spare_pages: how many more pages there would be room for, if the batch could fill them.
     """
 
     max_context: int
@@ -37,6 +38,7 @@ class Limits:
     page_bytes: int
     scratch_bytes: int
     per_call: bool
+    spare_pages: int = 0
 
     @property
     def cache_bytes(self) -> int:
@@ -59,15 +61,16 @@ class RecordingLimits:
 
 
 def recording_limits(
-    limits: Limits, row_bytes: int, max_chunk: int, step_rows: int
+    limits: Limits, row_bytes: int, max_chunk: int, step_rows: int, is_summed: bool
 ) -> RecordingLimits:
     """The limits for a call with `step_rows` rows in each decode step, or 0 if it has none."""
-    fitting = max(_MIN_RECORDING_BYTES, limits.cache_bytes // 4) // row_bytes
+    # Each layer's values and their stacked copy are alive at once, unless they are only summed.
+    row_bytes *= 1 if is_summed else 2
+    room = (limits.pages + limits.spare_pages) * limits.page_bytes
+    fitting = max(2 * _MIN_RECORDING_BYTES, room // 2) // row_bytes
     rows, steps = _round_down(fitting), _round_down(fitting // max(step_rows, 1))
     steps = min(steps, MAX_DECODE_STEPS)
-    # Each layer's values and their stacked copy are alive at once.
-    size = 2 * row_bytes * max(min(rows, max_chunk), steps * step_rows)
-    return RecordingLimits(rows, steps, size)
+    return RecordingLimits(rows, steps, row_bytes * max(min(rows, max_chunk), steps * step_rows))
 
 
 def _round_down(count: int) -> int:

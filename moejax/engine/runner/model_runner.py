@@ -128,7 +128,8 @@ class ModelRunner:
         if probe and probe.call.recorded:
             sizes = probe.call.row_bytes(self.model.dtype), self.max_chunk
             step_rows = slots * self.tokens_per_step * decodes
-            self.recording = recording_limits(self.limits, *sizes, step_rows)
+            is_summed = probe.call.accumulator is not None
+            self.recording = recording_limits(self.limits, *sizes, step_rows, is_summed)
         devices = self.model.options.parallel.devices
         self._pages = pages_for_call(self.limits, slots, self.recording.bytes, devices)
         return self._pages

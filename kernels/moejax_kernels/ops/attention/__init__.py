@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from moejax_kernels import devices, dispatch
 from moejax_kernels.errors import ArgumentError, check_integer
 from moejax_kernels.ops.attention import autodiff
-from moejax_kernels.paging import KVCache, RaggedBatch, check_batch
+from moejax_kernels.paging import DECODE_ROWS, KVCache, RaggedBatch, check_batch, query_len
 from moejax_kernels.quantization.minifloats import FP8
 
 
@@ -31,7 +31,7 @@ def paged_attention(
         scale: multiplies the logits; `D ** -0.5` by default.
         window: if given, a token sees only this many, itself included.
         sinks: float32 [heads], one logit per head that joins the softmax unscaled, with no value.
-        backend: "auto", "triton" or "xla".
+        backend: "auto", "mosaic", "triton" or "xla". Mosaic has no kernel for a decode step.
 
     Returns:
         [T, heads, D] in `q`'s dtype, with zeros in padding rows.
@@ -44,11 +44,15 @@ def paged_attention(
         raise ArgumentError(
             f"sinks must be float32 {q.shape[1:2]}; got {sinks.dtype} {sinks.shape}"
         )
-    obstacle = triton_obstacle(q, cache.keys.shape[2]) or cache_obstacle(cache)
-    choice = dispatch.choose("attention", backend, {"triton": obstacle})
-    attend = dispatch.kernel(
-        choice, __name__, "attend", q, autodiff.attend, has_backward=cache.scales is None
-    )
+    (_, heads, width), page_size, queries = q.shape, cache.keys.shape[2], query_len(batch, len(q))
+    obstacles = {
+        "triton": triton_obstacle(q, page_size) or cache_obstacle(cache),
+        "mosaic": mosaic_obstacle(q, [width], width, page_size),
+    }
+    size = queries * heads if queries > DECODE_ROWS else 0
+    choice = dispatch.choose("attention", backend, obstacles, size=size)
+    backward = cache.scales is None and not obstacles["triton"]
+    attend = dispatch.kernel(choice, __name__, "attend", q, autodiff.attend, has_backward=backward)
     return attend(q, cache, batch, sinks, resolve_scale(q, scale), window)
 
 
@@ -64,6 +68,18 @@ def triton_obstacle(q: jax.Array, page_size: int) -> str | None:
 def cache_obstacle(cache: KVCache) -> str | None:
     """What keeps this GPU's kernels from reading the cache's dtype."""
     return None if cache.scales is None else devices.fp8_obstacle("an FP8 cache")
+
+
+def mosaic_obstacle(
+    q: jax.Array, key_widths: list[int], value_width: int, page_size: int
+) -> str | None:
+    """What keeps the Mosaic prefill kernel from taking keys in parts of `key_widths`."""
+    if q.dtype != jnp.bfloat16:
+        return f"it takes bfloat16 queries, not {q.dtype}"
+    fits = sum(key_widths) <= min(value_width + 64, 256) and value_width in (64, 128, 256)
+    if not fits or any(width % 64 for width in key_widths):
+        return f"it has no tile for keys of {sum(key_widths)} and values of {value_width}"
+    return f"the page size {page_size} is not a multiple of 128" if page_size % 128 else None
 
 
 def block_obstacle(q: jax.Array, group: int, page_size: int, block_size: int) -> str | None:

@@ -142,8 +142,10 @@ def _scorer(
         raise ArgumentError(f"the keys are {value_dtype(keys)}, but the queries are {q.dtype}")
     heads, page_size = q.shape[1], keys.shape[2]
     triton = mosaic = attention.block_obstacle(q, heads, page_size, block_size)
-    if (heads, q.shape[2], block_size) != (4, 128, 128):
-        mosaic = "it takes 4 index heads of size 128, and blocks of 128"
+    if (q.shape[2], block_size) != (128, 128):
+        mosaic = "it takes index heads of size 128, and blocks of 128"
+    elif len(q) * heads * batch.page_table.shape[1] >= 2**31:
+        mosaic = "it writes fewer than 2 ** 31 scores"
     obstacles = {"triton": triton, "mosaic": mosaic}
     choice = dispatch.choose("block scoring", backend, obstacles, size=query_len(batch, len(q)))
     blocks = -(-batch.page_table.shape[1] * page_size // block_size)

@@ -110,6 +110,7 @@ def sum_rows(
     H: tl.constexpr,
     TOP: tl.constexpr,
     CHUNK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     """A program sums CHUNK channels of one token."""
     token = tl.program_id(0).to(tl.int64)
@@ -120,6 +121,8 @@ def sum_rows(
         weight = tl.where(row >= 0, tl.load(weights_ptr + token * TOP + choice), 0.0)
         end = tl.multiple_of(tl.where(row >= 0, H, 0), 16)
         total += weight * tl.load(rows_ptr + row * H + channel, channel < end, 0.0)
+    if INTERLEAVED:
+        total = total.reshape(CHUNK // 32, 4, 4, 2).permute(0, 2, 1, 3).reshape(CHUNK)
     tl.store(out_ptr + token * H + channel, total, channel < H)
 
 
@@ -154,8 +157,13 @@ def sort_pairs(ids: jax.Array, experts: int, tile: int) -> tuple[jax.Array, Tile
     return position, TileMap(*table)
 
 
-def combine(rows: jax.Array, position: jax.Array, weights: jax.Array) -> jax.Array:
-    """The weighted sum of each token's rows: rows [R, H], position and weights [T, k] -> [T, H]."""
+def combine(
+    rows: jax.Array, position: jax.Array, weights: jax.Array, interleaved: bool = False
+) -> jax.Array:
+    """The weighted sum of each token's rows: rows [R, H], position and weights [T, k] -> [T, H].
+
+    The rows' columns may be `interleaved`, as `scatter_rows` writes them.
+    """
     (tokens, top_k), hidden = position.shape, rows.shape[1]
     return triton_launch.call(
         sum_rows,
@@ -167,4 +175,5 @@ def combine(rows: jax.Array, position: jax.Array, weights: jax.Array) -> jax.Arr
         H=hidden,
         TOP=top_k,
         CHUNK=1024,
+        INTERLEAVED=interleaved,
     )

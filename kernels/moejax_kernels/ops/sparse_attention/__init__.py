@@ -47,8 +47,6 @@ def sparse_attention(
 def _obstacles(q: jax.Array, cache: KVCache, block_size: int) -> dispatch.Obstacles:
     (_, heads, width), (_, kv_heads, page_size, _) = q.shape, cache.keys.shape
     triton = mosaic = attention.block_obstacle(q, heads // kv_heads, page_size, block_size)
-    if (heads // kv_heads, width, block_size) != (16, 128, 128):
-        mosaic = "it takes 16 heads of size 128 for each KV head, and blocks of 128"
-    elif cache.scales is not None:
-        mosaic = "it does not read an FP8 cache"
+    if (width, block_size) != (128, 128):
+        mosaic = "it takes heads of size 128, and blocks of 128"
     return {"triton": triton or attention.cache_obstacle(cache), "mosaic": mosaic}

@@ -5,7 +5,7 @@ block. So the (query, KV head, block) items are sorted by page, a kernel runs a 
 queries that chose it, and each query's partial results are merged by their log-sum-exps.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,13 @@ from moejax_kernels.ops.attention.triton_parts import MASKED
 from moejax_kernels.paging import KVCache, RaggedBatch, in_chunks, locate
 
 EMPTY = 2**31 - 1  # The source of an item that is no work. It sorts last.
-SLICE = 128  # Sorted items per program. Equal slices balance the load of popular blocks.
+BAND = 4096  # Tokens whose items are sorted together. With more, their queries would leave L2.
 
-# (q [T * KV heads, group, D], sources [N], targets [N]) -> the `partial_results`, by item.
-# A source is (KV head * pages + page) * block size + the page's last filled slot. A target is
-# item * block size + the last slot that the query sees. Items count through [T, KV heads, k].
-Kernel = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+# (q [T * KV heads, group, D], sources [N], targets [N]) -> each item's outputs [N * group, D] and
+# the log2 of their sums [N * group].
+# A source counts through [bands, KV heads, pages, block size] to the page's last filled slot. A
+# target counts through [T, KV heads, k, block size] to the last slot that the item's query sees.
+Kernel = Callable[[jax.Array, jax.Array, jax.Array], Sequence[jax.Array]]
 
 
 @triton.jit
@@ -36,6 +37,7 @@ def merge_items(
     GROUP: tl.constexpr,
     D: tl.constexpr,
     NONE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     """A program merges the items of one (token, KV head)."""
     first = tl.program_id(0).to(tl.int64) * TOP
@@ -50,24 +52,33 @@ def merge_items(
         new_top = tl.maximum(top, log_weight)
         decay, weight = tl.exp2(top - new_top), tl.exp2(log_weight - new_top)
         top, total, out = new_top, total * decay + weight, out * decay + part * weight
+    if INTERLEAVED:
+        out = out.reshape(GROUP, D // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(GROUP, D)
     row = tl.program_id(0).to(tl.int64) * GROUP + head
     tl.store(out_ptr + row * D + channel, out / tl.where(total == 0, 1.0, total))
 
 
 def attend(
-    kernel: Kernel, q: jax.Array, cache: KVCache, batch: RaggedBatch, blocks: jax.Array
-) -> jax.Array:
-    """q [T, heads, D], blocks [T, KV heads, k] -> [T, heads, D]."""
+    kernel: Kernel, q: jax.Array, cache: KVCache, batch: RaggedBatch, blocks: jax.Array,
+    slice_size: int, interleaved: bool = False,
+) -> jax.Array:  # fmt: skip
+    """q [T, heads, D], blocks [T, KV heads, k] -> [T, heads, D].
+
+    The kernel takes the items in equal slices, which balances the load of popular blocks. It may
+    write its outputs' columns `interleaved`, as `scatter_rows` does.
+    """
     pages, kv_heads, size, width = cache.keys.shape
 
     def attend_chunk(batch: RaggedBatch, q: jax.Array, blocks: jax.Array) -> jax.Array:
         sequence, position = (a[:, None, None] for a in locate(batch, len(q)))
         live = (blocks >= 0) & (blocks <= position // size)
-        page = jnp.arange(kv_heads)[:, None] * pages + batch.page_table[sequence, blocks]
+        band = jnp.arange(len(q))[:, None, None] // BAND
+        page = (band * kv_heads + jnp.arange(kv_heads)[:, None]) * pages
+        page += batch.page_table[sequence, blocks]
         filled = jnp.minimum(batch.lengths[sequence] - 1 - blocks * size, size - 1)
         sources = jnp.where(live, page * size + filled, EMPTY).ravel()
         seen = jnp.clip(position - blocks * size, 0, size - 1).ravel()
-        spare = (0, -blocks.size % SLICE)
+        spare = (0, -blocks.size % slice_size)
         items = (
             jnp.pad(sources, spare, constant_values=EMPTY),
             jnp.pad(jnp.arange(blocks.size) * size + seen, spare),
@@ -83,6 +94,7 @@ def attend(
             GROUP=groups.shape[1],
             D=width,
             NONE=EMPTY,
+            INTERLEAVED=interleaved,
         )
 
     return in_chunks(attend_chunk, batch, q, blocks)
@@ -90,5 +102,5 @@ def attend(
 
 def partial_results(q: jax.Array, items: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
     """The shapes of what a kernel returns, for queries [T * KV heads, group, D]."""
-    shape = (items, *q.shape[1:])
-    return jax.ShapeDtypeStruct(shape, q.dtype), jax.ShapeDtypeStruct(shape[:2], jnp.float32)
+    shape = (items * q.shape[1], q.shape[2])
+    return jax.ShapeDtypeStruct(shape, q.dtype), jax.ShapeDtypeStruct(shape[:1], jnp.float32)

@@ -26,6 +26,8 @@ from moejax_kernels.ops.attention.triton_parts import (
 from moejax_kernels.ops.sparse_attention import block_first
 from moejax_kernels.paging import KVCache, RaggedBatch, query_len
 
+_SLICE = 128  # Sorted items for each program in prefill.
+
 
 @triton.jit
 def attend_query(
@@ -116,7 +118,8 @@ def attend_blocks(
     source, first = tl.min(sources, 0), tl.zeros((), tl.int32)
     while source != NONE:
         end = tl.sum((sources <= source).to(tl.int32), 0)
-        page = (source // BLOCK % PAGES).to(tl.int64) * KV_HEADS + source // BLOCK // PAGES
+        page = (source // BLOCK % PAGES).to(tl.int64) * KV_HEADS
+        page += source // BLOCK // PAGES % KV_HEADS
         at = (page * BLOCK + key[:, None]) * D + channel
         k = tl.load(k_ptr + at).to(tl.bfloat16)
         v = tl.load(v_ptr + at, key[:, None] <= source % BLOCK, 0.0).to(tl.bfloat16)
@@ -166,7 +169,7 @@ def attend(
         config = AttentionTile(64, 128, 4, stages)
         return call(
             attend_blocks,
-            (len(sources) // block_first.SLICE,),
+            (len(sources) // _SLICE,),
             q,
             *cache.arrays,
             sources,
@@ -174,13 +177,13 @@ def attend(
             out=block_first.partial_results(q, len(sources)),
             PAGES=len(cache.keys),
             ROWS=config.rows,
-            SLICE=block_first.SLICE,
+            SLICE=_SLICE,
             NONE=block_first.EMPTY,
             **config.launch,
         )
 
     if query_len(batch, tokens) >= PREFILL_QUERY_LEN:
-        return block_first.attend(by_block, q, cache, batch, blocks)
+        return block_first.attend(by_block, q, cache, batch, blocks, _SLICE)
     config, splits = pick_config(tokens * kv_heads, cache.scales is not None)
     keys = math.gcd(config.keys, block_size)
     steps = triton.next_power_of_2(top_k * block_size // keys)

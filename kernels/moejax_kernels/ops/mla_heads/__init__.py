@@ -1,0 +1,40 @@
+"""Latent attention from the queries' heads to the output's, with the up-projection in it."""
+
+import functools
+
+import jax
+
+from moejax_kernels import dispatch
+from moejax_kernels.ops import attention, mla
+from moejax_kernels.ops.mla.xla import attend_autodiff
+from moejax_kernels.ops.mla_heads.absorbed import attend_absorbed
+from moejax_kernels.paging import KVCache, RaggedBatch, query_len
+
+
+def latent_heads(
+    q_nope: jax.Array, q_rope: jax.Array, up: jax.Array, cache: KVCache, batch: RaggedBatch, *,
+    scale: float, backend: str = "auto",
+) -> jax.Array:  # fmt: skip
+    """Causal attention over the keys and values that the cached latents stand for.
+
+    Args:
+        q_nope, q_rope: the queries' channels that are not rotated [T, heads, N], and those that are
+            [T, heads, R].
+        up: [heads, N + V, C], which makes each head's keys and then its values from a latent.
+        cache, batch, scale, backend: as for `latent_attention`.
+
+    Returns:
+        [T, heads, V] in the queries' dtype, with zeros in padding rows.
+    """
+    arrays, (tokens, heads, nope) = (q_nope, q_rope, up, cache, batch), q_nope.shape
+    if (size := query_len(batch, tokens)) >= dispatch.PREFILL_QUERY_LEN:
+        widths = [nope, q_rope.shape[2]], up.shape[1] - nope
+        triton = mla.obstacles(q_nope, cache)["triton"]
+        mosaic = triton or attention.mosaic_obstacle(q_nope, *widths, cache.keys.shape[2])
+        obstacles = {"triton": triton, "mosaic": mosaic}
+        choice = dispatch.choose("latent prefill", backend, obstacles, size=size)
+        if choice.backend == "mosaic":
+            out = jax.ShapeDtypeStruct((tokens, heads, widths[1]), q_nope.dtype)
+            autodiff = functools.partial(attend_absorbed, attend_autodiff)
+            return dispatch.kernel(choice, __name__, "attend", out, autodiff)(*arrays, scale=scale)
+    return attend_absorbed(functools.partial(mla.latent_attention, backend=backend), *arrays, scale)
