@@ -6,10 +6,12 @@ from pathlib import Path
 RATIOS = Path(__file__).parents[1] / "benchmarks" / "peers" / "ratios.py"
 CASES = [{"op": "moe", "shape": "a", "tokens": 1}, {"op": "msa-decode", "batch": 1, "length": 9}]
 PEERS = [{"vllm_gemms_us": 9, "deepgemm_gemms_us": 2}, {"vllm_select_us": 3, "vllm_attend_us": 5}]
+CASES += [{"op": "attention", "new": 1, "length": 9}, {"op": "mla-decode", "heads": 2, "length": 9}]
+PEERS += [{"fa3_us": 8}, {"flashmla_us": 2}]
 
 
 def ratios(tmp_path, peers_device):
-    files = {"ours": ([{"us": 16}] * 2, "H200"), "peers": (PEERS, peers_device)}
+    files = {"ours": ([{"us": 16}] * 4, "H200"), "peers": (PEERS, peers_device)}
     for name, (times, device) in files.items():
         rows = [case | time | {"device": device} for case, time in zip(CASES, times, strict=True)]
         (tmp_path / name).write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)), "utf-8")

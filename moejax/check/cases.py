@@ -216,7 +216,7 @@ def _latent_heads(rng: Generator) -> Case:
     batch = testing.ragged_batch(rng, [520], [700], PAGE_SIZE)
     q_nope, q_rope = (testing.normal(rng, (520, 2, width), "bfloat16") for width in (128, 64))
     keys, latents = (testing.normal(rng, (700, 1, width), "bfloat16") for width in (64, 512))
-    up = testing.weight(rng, (2, 256, 512), "bfloat16")
+    up = np.asarray(testing.weight(rng, (2, 256, 512), "bfloat16"))
     cache = kernels.KVCache(*(testing.paged([part], batch, PAGE_SIZE) for part in (keys, latents)))
     expected = expanded_reference.attend(q_nope, q_rope, up, keys[:, 0], latents[:, 0], 0.05)
     run = functools.partial(latent_heads, scale=0.05)

@@ -1,7 +1,6 @@
 """Lays the slots' probes side by side for one run of a program, and takes its results apart."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -63,11 +62,7 @@ def distribute_rows(slots: Sequence[SlotWindow], buffers: Buffers, is_packed: bo
     buffers, packed_rows = jax.device_get(buffers), 0
     if accumulator := filled[0][1].call.accumulator:
         return accumulator.add(buffers[SUMS])
-    with ThreadPoolExecutor() as pool:  # One core fills fresh memory at only a few GB/s.
-        copies = []
-        for slot, probe, offsets in filled:
-            rows = packed_rows + np.arange(len(offsets)) if is_packed else slot.place + offsets
-            copies.append(pool.submit(probe.append, slot.position + offsets, rows, buffers))
-            packed_rows += len(offsets)
-        for copy in copies:
-            copy.result()
+    for slot, probe, offsets in filled:
+        rows = packed_rows + np.arange(len(offsets)) if is_packed else slot.place + offsets
+        probe.append(slot.position + offsets, rows, buffers)
+        packed_rows += len(offsets)

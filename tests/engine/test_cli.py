@@ -109,6 +109,16 @@ def test_bench_msa_and_mla():
     assert row["gb_s"] == pytest.approx(8 * 256 * 576 * 2 / row["us"] / 1e3, abs=0.1)
 
 
+def test_bench_attention():
+    flags = ("bench", "attention", "--shape", "gpt-oss", "--batch", 2, "--length", 64)
+    row = json.loads(run(*flags, "--new", 32, "--json"))
+    assert row.items() >= {"op": "attention", "batch": 2, "new": 32, "length": 64}.items()
+    flops = 2 * sum(range(33, 65)) * 64 * 64 * 4  # Sequences, keys seen, heads, and channels.
+    assert row["tflop_s"] == pytest.approx(flops / row["us"] / 1e6, abs=0.01)
+    with refused("new must be at most the length, 64"):
+        run(*flags, "--new", 65)
+
+
 def test_convert(tmp_path):
     run("convert", GRANITE, tmp_path, "--quantize", "mxfp4", "--exclude", "attention")
     assert "matrices in bfloat16 and mxfp4" in run("info", tmp_path)

@@ -1,6 +1,7 @@
 """The default cache of an accelerator, planned on a CPU with the free memory given."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import moejax
 from moejax.engine.runner import limits
 from moejax.loading import memory_plan
 from moejax.loading.options import LoadOptions
+from moejax.utils import memory
+from moejax_kernels import devices
 from moejax_models import presets
 from moejax_models.context import KernelOptions
 from moejax_models.decoder import Decoder
@@ -51,6 +54,30 @@ def test_a_call_leaves_room_for_its_recording(free):
     free(12 * GB)
     assert limits.pages_for_call(plan, 128, 0, 1) == 1000
     assert 5 * GB < limits.pages_for_call(plan, 128, 33 * 10**8, 1) * 10**7 < 7.7 * GB
+
+
+def test_a_small_cache_leaves_its_room_to_what_is_summed(free, monkeypatch):
+    model = Decoder(
+        presets.preset("qwen3-30b-a3b"), Precision("bfloat16").abstract, KernelOptions()
+    )
+    monkeypatch.setattr(memory_plan.jax, "default_backend", lambda: "gpu")
+    free(size_in_bytes(model) + 20 * GB)
+    plan = memory_plan.plan_limits([model], LoadOptions(max_context=8192, max_batch=1))
+    assert plan.cache_bytes < GB
+    expert_outputs = 48 * 8 * 2048 * 2  # Layers, chosen experts, channels and bytes.
+    summed, stacked = (limits.recording_limits(plan, expert_outputs, 8192, 0, s) for s in (1, 0))
+    assert (summed.rows, stacked.rows) == (4096, 2048)
+    assert summed.bytes == stacked.bytes == 4096 * expert_outputs
+
+
+def test_an_allocator_with_no_limit_has_what_the_driver_reports(monkeypatch):
+    stats = {"bytes_limit": 0, "bytes_in_use": GB}  # As `cuda_async` gives them.
+    device = SimpleNamespace(memory_stats=lambda: stats, local_hardware_id=0)
+    monkeypatch.setattr(memory.jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(memory.jax, "local_devices", lambda: [device])
+    monkeypatch.setattr(memory, "_unclaimed_on_gpu", lambda ordinal: 7 * GB)
+    with devices.targeting(devices.Gpu("NVIDIA H200", 90, 132)):
+        assert memory.free_bytes() == 7 * GB
 
 
 def per_call(lm):

@@ -8,6 +8,7 @@ import pytest
 import moejax_kernels as kernels
 from moejax_kernels import KVCache, Swiglu, testing
 from moejax_kernels.gemm.xla import as_dense
+from moejax_kernels.ops.mla_heads import latent_heads
 
 GPU_BACKENDS = ("triton", "mosaic")
 BOUND = 1e-2  # In bfloat16, whose rounding costs 1.7e-3 each time.
@@ -150,6 +151,28 @@ def test_attention(rng, backend, heads, shape, window):
     cotangent = testing.normal(rng, arrays[0].shape, "bfloat16")
     want = gradients(lambda *a: dense_attention(*a, batch, counts, window), wide(arrays), cotangent)
     assert_close(gradients(ours, arrays, cotangent), want)
+
+
+def test_latent_attention_with_its_up_projection(rng, backend):
+    """Mosaic expands the latents, and its derivative is that of the absorbed form."""
+    batch = testing.ragged_batch(rng, [130], [130], 128)
+    shapes = (130, 1, 64), (130, 1, 64), (1, 128, 128), (130, 1, 64), (130, 1, 128)
+    arrays = [jnp.asarray(testing.normal(rng, shape, "bfloat16")) for shape in shapes]
+    arrays[2] /= 16
+
+    def ours(q_nope, q_rope, up, keys, latents):
+        pages = (jnp.zeros((3, 1, 128, a.shape[2]), a.dtype) for a in (keys, latents))
+        cache = KVCache(*pages).write(keys, latents, batch)
+        return latent_heads(q_nope, q_rope, up, cache, batch, scale=0.1, backend=backend)
+
+    def dense(q_nope, q_rope, up, keys, latents):
+        with jax.default_matmul_precision("highest"):
+            k_nope, values = jnp.split(latents[:, 0] @ up[0].T, 2, 1)
+            logits = 0.1 * (q_nope[:, 0] @ k_nope.T + q_rope[:, 0] @ keys[:, 0].T)
+            return (jax.nn.softmax(logits, where=jnp.tri(130, dtype=bool)) @ values)[:, None]
+
+    cotangent = testing.normal(rng, shapes[0], "bfloat16")
+    assert_close(gradients(ours, arrays, cotangent), gradients(dense, wide(arrays), cotangent))
 
 
 def test_sparse_attention(rng, backend):
