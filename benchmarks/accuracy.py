@@ -28,7 +28,7 @@ def write_prose(data, path):
 def model(format):
     model.cache_clear()  # Frees the last one first.
     quantize = None if format == "bfloat16" else format
-    return moejax.load(MODEL, quantize=quantize, max_context=2048)
+    return moejax.load(MODEL, fold_scales=False, quantize=quantize, max_context=2048)
 
 
 def main(data, output):

@@ -27,7 +27,9 @@ def main() -> None:
     for shape, cells in table("## The expert layer").items():
         left.plot(TOKENS, [cell[0] / cell[1] for cell in cells], "o-", label=shape)
     left.axhline(1, color="black", linewidth=0.8)
-    left.set(title="Whole layer over the faster peer's two GEMMs", ylabel="Time (lower is better)")
+    left.set(
+        title="Whole layer over the faster peer's two GEMMs (H100)", ylabel="Time (lower is better)"
+    )
     for label, cells in table("### Formats").items():
         right.plot(TOKENS, [cell[1] for cell in cells], "o-", label=label)
     right.set(title="Share of the H200's roofline", ylabel="% (higher is better)", ylim=(0, 110))

@@ -28,7 +28,7 @@ def main() -> None:
         panel.set(**{"yscale": "log"} if phase == "Prefill" else {"ylim": (0, None)})
         panel.set(title=f"{phase}, batch {batch}", xlabel="Tokens of context")
         panel.grid(alpha=0.3)
-    panels[0].set_ylabel("Microseconds on an H200")
+    panels[0].set_ylabel("Microseconds on an H100")
     panels[0].legend()
     figure.savefig(PAGE.with_suffix(".png"), dpi=110)
 

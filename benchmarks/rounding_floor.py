@@ -37,7 +37,12 @@ noise = rng.standard_normal(config.hidden_size, np.float32)
 
 for activations in ("fp8", "unquantized"):
     with moejax.random(
-        "few-experts", quantize=args.format, activations=activations, backend="xla", max_context=512
+        "few-experts",
+        quantize=args.format,
+        fold_scales=False,
+        activations=activations,
+        backend="xla",
+        max_context=512,
     ) as lm:
         trace = lm.trace(prompt, moejax.Record(experts=True, hidden=[0]))
         scale = trace.hidden[0].std()

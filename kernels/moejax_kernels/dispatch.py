@@ -61,14 +61,14 @@ _POLICY = {
     "top blocks": [Ranking(_TRITON, "it needs no sort")],
     "routing": [Ranking(_TRITON, "it needs one launch and no sort")],
     "norm": [Ranking(_TRITON, "it needs fewer launches")],
-    # The size is a sequence's queries times the heads, or 0 in decode. Triton can split the keys
-    # over the cores, and Mosaic needs 128 rows for each core.
+    # The size is a sequence's queries times the heads, or 0 if Mosaic does not cover the call.
+    # Triton can split the keys over the cores, and Mosaic needs 128 rows for each core.
     "attention": [
         Ranking(_TRITON, "it reads the pages in place", 0),
         Ranking(_TRITON_FIRST, "few queries share a key", 2**14 - 1),
         Ranking(_LARGE, "many queries share a key"),
     ],
-    # The size is the number of heads, or 0 if Mosaic's tiles of 64 heads would not suit the call.
+    # The size is the number of heads, or 0 if Mosaic does not cover the call.
     "latent attention": [
         Ranking(_TRITON, "it reads the pages in place", 0),
         Ranking(_LARGE, "many heads share a latent"),

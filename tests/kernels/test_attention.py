@@ -107,6 +107,14 @@ def test_an_fp8_cache_stores_scaled_values_and_saturates(rng):
     assert stored == [[288, 0.5], [448, 2]]
 
 
+def test_naming_mosaic_leaves_other_heads_on_auto(rng):
+    batch = testing.ragged_batch(rng, [20], [20], 128)
+    cache, _, _ = testing.random_cache(rng, batch, (1, 128, 32))
+    q = jnp.asarray(testing.normal(rng, (20, 2, 32), "bfloat16"))
+    named, auto = (paged_attention(q, cache, batch, backend=name) for name in ("mosaic", "auto"))
+    np.testing.assert_array_equal(named, auto)
+
+
 def test_float32_and_odd_sizes(rng):
     check(rng, "auto", [20, 1], [45, 7], 4, 2, 24, 5, "float32")
 

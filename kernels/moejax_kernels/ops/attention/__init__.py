@@ -31,7 +31,8 @@ def paged_attention(
         scale: multiplies the logits; `D ** -0.5` by default.
         window: if given, a token sees only this many, itself included.
         sinks: float32 [heads], one logit per head that joins the softmax unscaled, with no value.
-        backend: "auto", "mosaic", "triton" or "xla". Mosaic has no kernel for a decode step.
+        backend: "auto", "mosaic", "triton" or "xla". Mosaic covers only bfloat16 prefill with
+            heads of 64, 128 or 256, on pages of 128; for other calls it means "auto".
 
     Returns:
         [T, heads, D] in `q`'s dtype, with zeros in padding rows.
@@ -45,13 +46,11 @@ def paged_attention(
             f"sinks must be float32 {q.shape[1:2]}; got {sinks.dtype} {sinks.shape}"
         )
     (_, heads, width), page_size, queries = q.shape, cache.keys.shape[2], query_len(batch, len(q))
-    obstacles = {
-        "triton": triton_obstacle(q, page_size) or cache_obstacle(cache),
-        "mosaic": mosaic_obstacle(q, [width], width, page_size),
-    }
-    size = queries * heads if queries > DECODE_ROWS else 0
-    choice = dispatch.choose("attention", backend, obstacles, size=size)
-    backward = cache.scales is None and not obstacles["triton"]
+    obstacle = triton_obstacle(q, page_size) or cache_obstacle(cache)
+    suits_mosaic = queries > DECODE_ROWS and has_mosaic_tile(q, [width], width, page_size)
+    size = queries * heads * suits_mosaic
+    choice = dispatch.choose("attention", backend, {"triton": obstacle}, size=size)
+    backward = cache.scales is None and not obstacle
     attend = dispatch.kernel(choice, __name__, "attend", q, autodiff.attend, has_backward=backward)
     return attend(q, cache, batch, sinks, resolve_scale(q, scale), window)
 
@@ -70,16 +69,11 @@ def cache_obstacle(cache: KVCache) -> str | None:
     return None if cache.scales is None else devices.fp8_obstacle("an FP8 cache")
 
 
-def mosaic_obstacle(
-    q: jax.Array, key_widths: list[int], value_width: int, page_size: int
-) -> str | None:
-    """What keeps the Mosaic prefill kernel from taking keys in parts of `key_widths`."""
-    if q.dtype != jnp.bfloat16:
-        return f"it takes bfloat16 queries, not {q.dtype}"
-    fits = sum(key_widths) <= min(value_width + 64, 256) and value_width in (64, 128, 256)
-    if not fits or any(width % 64 for width in key_widths):
-        return f"it has no tile for keys of {sum(key_widths)} and values of {value_width}"
-    return f"the page size {page_size} is not a multiple of 128" if page_size % 128 else None
+def has_mosaic_tile(q: jax.Array, key_widths: list[int], value_width: int, page_size: int) -> bool:
+    """Whether the Mosaic prefill kernel takes `q`'s dtype, and keys in parts of `key_widths`."""
+    fits = value_width in (64, 128, 256) and sum(key_widths) <= min(value_width + 64, 256)
+    is_whole = page_size % 128 == 0 and all(width % 64 == 0 for width in key_widths)
+    return q.dtype == jnp.bfloat16 and fits and is_whole
 
 
 def block_obstacle(q: jax.Array, group: int, page_size: int, block_size: int) -> str | None:

@@ -28,8 +28,8 @@ def latent_attention(
             latents, [pages, 1, page size, C]. It holds the batch's new tokens too.
         batch: which rows of the queries and which pages belong to each sequence.
         scale: multiplies the logits.
-        backend: "auto", "mosaic", "triton" or "xla". Mosaic takes part only where the heads are a
-            multiple of 64 and the cache is not FP8.
+        backend: "auto", "mosaic", "triton" or "xla". Mosaic covers only a multiple of 64 heads
+            over a bfloat16 cache; for other calls it means "auto".
 
     Returns:
         [T, heads, C] in the queries' dtype, with zeros in padding rows.
@@ -48,22 +48,16 @@ def latent_attention(
             + ", ".join(f"{a.dtype} {a.shape}" for a in arrays)
         )
     attention.check_cache(q_latent, cache, batch)
-    heads = q_latent.shape[1]
-    size = 0 if heads % 64 or cache.scales is not None else heads
-    choice = dispatch.choose("latent attention", backend, obstacles(q_latent, cache), size=size)
+    (_, heads, width), obstacle = q_latent.shape, triton_obstacle(q_latent, cache)
+    is_whole = all(size % 64 == 0 for size in (heads, width // 2, *cache.keys.shape[2:]))
+    size = heads * (is_whole and cache.scales is None and not obstacle)
+    choice = dispatch.choose("latent attention", backend, {"triton": obstacle}, size=size)
     attend = dispatch.kernel(choice, __name__, "attend", q_latent, attend_autodiff)
     return attend(q_latent, q_rope, cache, batch, attention.resolve_scale(q_latent, scale))
 
 
-def obstacles(q: jax.Array, cache: KVCache) -> dispatch.Obstacles:
-    """What keeps each GPU backend from taking queries of `q`'s dtype over this cache."""
-    triton = mosaic = _triton_obstacle(q, cache)
-    if cache.keys.shape[2] % 64 or cache.keys.shape[3] != 64 or cache.values.shape[3] < 128:
-        mosaic = "it takes latents of 128 to 512, keys of 64, and pages in multiples of 64"
-    return {"triton": triton, "mosaic": triton or mosaic}
-
-
-def _triton_obstacle(q: jax.Array, cache: KVCache) -> str | None:
+def triton_obstacle(q: jax.Array, cache: KVCache) -> str | None:
+    """What keeps the Triton kernel from taking queries of `q`'s dtype over this cache."""
     (page_size, rope), latent = cache.keys.shape[2:], cache.values.shape[3]
     if q.dtype != jnp.bfloat16:
         return f"it takes bfloat16 queries, not {q.dtype}"

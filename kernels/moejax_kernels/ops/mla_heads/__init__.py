@@ -27,12 +27,11 @@ def latent_heads(
         [T, heads, V] in the queries' dtype, with zeros in padding rows.
     """
     arrays, (tokens, heads, nope) = (q_nope, q_rope, up, cache, batch), q_nope.shape
-    if (size := query_len(batch, tokens)) >= dispatch.PREFILL_QUERY_LEN:
-        widths = [nope, q_rope.shape[2]], up.shape[1] - nope
-        triton = mla.obstacles(q_nope, cache)["triton"]
-        mosaic = triton or attention.mosaic_obstacle(q_nope, *widths, cache.keys.shape[2])
-        obstacles = {"triton": triton, "mosaic": mosaic}
-        choice = dispatch.choose("latent prefill", backend, obstacles, size=size)
+    size, widths = query_len(batch, tokens), ([nope, q_rope.shape[2]], up.shape[1] - nope)
+    has_tile = attention.has_mosaic_tile(q_nope, *widths, cache.keys.shape[2])
+    # Mosaic's version also holds the absorbed form, for chunks of few queries over long sequences.
+    if size >= dispatch.PREFILL_QUERY_LEN and has_tile and not mla.triton_obstacle(q_nope, cache):
+        choice = dispatch.choose("latent prefill", backend, size=size)
         if choice.backend == "mosaic":
             out = jax.ShapeDtypeStruct((tokens, heads, widths[1]), q_nope.dtype)
             autodiff = functools.partial(attend_absorbed, attend_autodiff)
