@@ -67,7 +67,7 @@ def test_edited_weights_are_kept(tmp_path):
     change(lm.model.layers[0].moe.router.weight, jnp.negative)
     change(lm.model.layers[1].attention.q.weight, lambda w: quantize(w, "mxfp8"))
     lm.save(tmp_path)
-    assert_same(reopen(tmp_path), lm)
+    assert_same(reopen(tmp_path, fold_scales=False), lm)
 
 
 def test_a_repeated_layer_is_kept(tmp_path):
