@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 
 Ref = Any  # A Pallas reference to global memory, shared memory, a barrier or an accumulator.
 COMPILER_PARAMS = plgpu.CompilerParams(
@@ -15,10 +17,21 @@ COMPILER_PARAMS = plgpu.CompilerParams(
 )
 
 
-def swizzled(shape: tuple[int, ...], dtype: jax.typing.DTypeLike, line: int = 128) -> Any:
-    """Shared memory in the layout that the tensor cores read, swizzled in lines of `line` bytes."""
+def swizzle(dtype: jax.typing.DTypeLike, line: int = 128) -> tuple[Any, Any]:
+    """The layout that the tensor cores read, swizzled in lines of `line` bytes."""
     tiling = plgpu.TilingTransform((8, line // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(line)))
+    return tiling, plgpu.SwizzleTransform(line)
+
+
+def swizzled(shape: tuple[int, ...], dtype: jax.typing.DTypeLike, line: int = 128) -> Any:
+    """Shared memory with a `swizzle`."""
+    return plgpu.SMEM(shape, dtype, transforms=swizzle(dtype, line))
+
+
+def inline_ptx(assembly: str, constraints: str, operands: list[Any]) -> None:
+    """Emits instructions that have effects but no result, while a kernel is being lowered."""
+    void = ir.Type.parse("!llvm.void")
+    llvm.inline_asm(void, operands, assembly, constraints, has_side_effects=True)
 
 
 def zeros(rows: int, columns: int) -> jax.Array:

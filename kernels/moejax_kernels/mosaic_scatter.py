@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from moejax_kernels.mosaic_parts import Ref
+from moejax_kernels.mosaic_parts import Ref, inline_ptx
 
 
 def scatter_rows(
@@ -76,10 +76,5 @@ def _store(row: Any, address: Any, offset: int, words: list[Any]) -> None:
     vector = f".v{len(words)}" if len(words) > 1 else ""
     sources = ", ".join(f"${2 + n}" for n in range(len(words)))
     store = f"st.global.L1::no_allocate{vector}.b32 [$1 + {offset}], {{{sources}}}"
-    llvm.inline_asm(
-        ir.Type.parse("!llvm.void"),
-        [row, address, *words],
-        f"{{ .reg .pred p; setp.ge.s32 p, $0, 0; @p {store}; }}",
-        "r,l" + ",r" * len(words),
-        has_side_effects=True,
-    )
+    guarded = f"{{ .reg .pred p; setp.ge.s32 p, $0, 0; @p {store}; }}"
+    inline_ptx(guarded, "r,l" + ",r" * len(words), [row, address, *words])

@@ -147,8 +147,7 @@ def split_into_tiles(batch: RaggedBatch, rows: int, tile: int) -> tuple[jax.Arra
     """Splits the sequences into tiles of `tile` rows.
 
     Returns int32 [4, most tiles]: each tile's sequence, first row, first position, and how many
-    keys its last row sees, which is 0 in spare tiles. Also returns each sequence's first tile, and
-    then the number in use [B + 1].
+    keys its last row sees, which is 0 in spare tiles. Also returns the number in use.
     """
     counts = -(-jnp.diff(batch.starts) // tile)
     first_tile = jnp.pad(jnp.cumsum(counts), (1, 0))
@@ -157,7 +156,7 @@ def split_into_tiles(batch: RaggedBatch, rows: int, tile: int) -> tuple[jax.Arra
     first = (batch.starts[sequence] + (index - first_tile[sequence]) * tile) * used
     start = batch.lengths[sequence] - (batch.starts[sequence + 1] - first)
     seen = jnp.clip(start + tile, 0, batch.lengths[sequence]) * used
-    return jnp.stack([sequence, first, start, seen]).astype(jnp.int32), first_tile
+    return jnp.stack([sequence, first, start, seen]).astype(jnp.int32), first_tile[-1]
 
 
 def in_chunks(

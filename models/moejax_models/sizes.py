@@ -5,7 +5,7 @@ import math
 import jax
 from flax import nnx
 
-from moejax_kernels.quantization.formats import Weight, format_of
+from moejax_kernels.quantization.formats import Weight
 from moejax_models.cache import PAGE_SIZE
 from moejax_models.decoder import Decoder, LayerStack
 from moejax_models.layers.linear import Linear
@@ -29,11 +29,6 @@ def matrices(model: nnx.Module) -> list[Weight]:
     """The linear and expert matrices."""
     linears = (m.weight.get_value() for _, m in nnx.iter_modules(model) if isinstance(m, Linear))
     return [*linears, *(matrix for moe in _moes(model) for matrix in moe.experts.matrices)]
-
-
-def formats(model: LayerStack) -> str:
-    """The formats of the linear and expert matrices, such as "bfloat16 and mxfp8"."""
-    return " and ".join(sorted(set(map(format_of, matrices(model)))))
 
 
 def weight_bytes_read(model: Decoder, tokens: int) -> int:

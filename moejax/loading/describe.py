@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from moejax.engine.runner.limits import Limits
+from moejax.loading.abstract_model import AbstractModel
 from moejax.loading.backends import STEP_SIZES, by_operation, trace_choices
 from moejax.loading.folding import format_names
 from moejax.loading.plan import ModelPlan
@@ -54,7 +55,7 @@ def rows(name: str, plan: ModelPlan, sampling: Mapping[str, Any]) -> list[tuple[
         ("Activations", model.dtype + (f", rounded to FP8 for the {fp8} matrices" if fp8 else "")),
         ("Cache", _cache(limits) + (", in FP8" if model.options.kv_cache == "fp8" else "")),
         *_sharding(plan),
-        *([("Draft", _draft(plan.draft.whole))] if plan.draft else []),
+        *([("Draft", _draft(plan.draft))] if plan.draft else []),
         ("Memory", f"{show_bytes(on_device + limits.cache_bytes)} on {each}{memory.device_name()}"),
         ("Limits", f"max_context {context}, max_batch {limits.max_batch}"),
         *(
@@ -92,10 +93,11 @@ def _sharding(plan: ModelPlan) -> Iterator[tuple[str, str]]:
         yield "Its layers", f"{count} x {_layer(layer)}"
 
 
-def _draft(draft: Draft) -> str:
-    taps = draft.draft_config.taps
+def _draft(draft: AbstractModel[Draft]) -> str:
+    taps = draft.whole.draft_config.taps
     kind = f"Eagle3 on the inputs of layers {', '.join(map(str, taps))}" if taps else "Eagle"
-    return f"{kind}: {show_bytes(size_in_bytes(draft))}, matrices in {sizes.formats(draft)}"
+    size, formats = show_bytes(size_in_bytes(draft.whole)), format_names(draft, draft.specs)
+    return f"{kind}: {size}, matrices in {formats}"
 
 
 def _count(parameters: int) -> str:

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from moejax_kernels.mosaic_parts import Ref
+from moejax_kernels.mosaic_parts import Ref, inline_ptx, swizzle
 
 # The operands are the source at its column, the bytes in its row, the rows' numbers, how many of
 # them to copy, and the target. Piece p of a row r goes to place p ^ (r % 8) in its line.
@@ -48,8 +48,7 @@ def gather_rows(
     [128, 128 bytes], and count as one arrival at `barriers[slot]`.
     """
     size, scalar = source.dtype.itemsize, plgpu.Layout.WG_SPLAT(())
-    swizzle = plgpu.TilingTransform((8, 128 // size)), plgpu.SwizzleTransform(128)
-    types = plgpu.RefType(), plgpu.RefType(), plgpu.RefType(swizzle), scalar, scalar
+    types = plgpu.RefType(), plgpu.RefType(), plgpu.RefType(swizzle(source.dtype)), scalar, scalar
 
     @plgpu.inline_mgpu(arg_types=types)
     def copy(_: Any, source: Any, rows: Any, target: Any, offset: Any, count: Any) -> None:
@@ -63,15 +62,10 @@ def gather_rows(
             count.registers.item(),
             llvm.ptrtoint(narrow, pointer(target)),
         ]
-        _run(_COPY, "l,r,l,r,r", operands)
+        inline_ptx(_COPY, "l,r,l,r,r", operands)
 
     copy(source, rows, slots.at[slot], column * size, count)
     _arrive_when_copied.bind(barriers, slot)
-
-
-def _run(assembly: str, constraints: str, operands: list[Any]) -> None:
-    void = ir.Type.parse("!llvm.void")
-    llvm.inline_asm(void, operands, assembly, constraints, has_side_effects=True)
 
 
 _arrive_when_copied = Primitive("arrive_when_copied")
@@ -81,5 +75,6 @@ _arrive_when_copied.def_effectful_abstract_eval(lambda *_: ((), {core._memory_ef
 
 @lowering.register_lowering_rule(_arrive_when_copied, mgpu.LoweringSemantics.Warpgroup)
 def _lower_arrival(_: Any, barriers: Any, slot: Any) -> tuple[()]:
-    _run(_ARRIVE, "r", [llvm.ptrtoint(ir.IntegerType.get_signless(32), barriers[slot].get_ptr())])
+    address = llvm.ptrtoint(ir.IntegerType.get_signless(32), barriers[slot].get_ptr())
+    inline_ptx(_ARRIVE, "r", [address])
     return ()

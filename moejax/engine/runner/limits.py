@@ -14,7 +14,8 @@ LOGIT_ROWS = 256  # The most rows of logits that the device holds at once.
 # The fractions of the free memory that the cache and scratch may take, when a model is loaded and
 # when it is called. The gap keeps a few new arrays from resizing the cache, which would recompile.
 PLANNED_FRACTION, _MAX_FRACTION = 0.9, 0.95
-_MIN_RECORDING_BYTES = 2**28  # One program may record this much, or a quarter of the room.
+# What a program records may take this much, or half of the memory that the cache could have.
+_MIN_RECORDING_BYTES = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ def recording_limits(
     # Each layer's values and their stacked copy are alive at once, unless they are only summed.
     row_bytes *= 1 if is_summed else 2
     room = (limits.pages + limits.spare_pages) * limits.page_bytes
-    fitting = max(2 * _MIN_RECORDING_BYTES, room // 2) // row_bytes
+    fitting = max(_MIN_RECORDING_BYTES, room // 2) // row_bytes
     rows, steps = _round_down(fitting), _round_down(fitting // max(step_rows, 1))
     steps = min(steps, MAX_DECODE_STEPS)
     return RecordingLimits(rows, steps, row_bytes * max(min(rows, max_chunk), steps * step_rows))

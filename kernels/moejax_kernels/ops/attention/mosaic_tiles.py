@@ -14,7 +14,7 @@ class Tiles(NamedTuple):
     """Runs of tokens, each within one sequence. Every field is int32 [tiles], or one tile's scalar.
 
     Attributes:
-        first: the row at which the tile's queries are read from. It is a multiple of `ALIGN`.
+        first: the first row of the queries that are read. It is a multiple of `ALIGN`.
         begin, end: the rows that belong to the tile. Those of other tiles are not written.
         start: the position that row `first` would have in this sequence.
         low, high: the steps of keys to attend to. There is at least one.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from moejax_kernels import triton_launch
+from moejax_kernels import devices, triton_launch
 from moejax_kernels.paging import RaggedBatch
 
 LOG2_E = 1.4426950408889634  # Logits are kept in base 2, which the hardware exponentiates.
@@ -108,6 +108,15 @@ def merge_splits(
     weight = tl.exp2(log_weight - tl.max(log_weight, 0))
     parts = tl.load(parts_ptr + split[:, None] * D + channel[None, :])
     tl.store(out_ptr + row * D + channel, tl.sum(parts * weight[:, None], 0) / tl.sum(weight, 0))
+
+
+def splits_for(programs: int, per_core: int, most: int) -> int:
+    """How many ways to split each program's keys, so that a core gets up to `per_core` programs.
+
+    It is a power of two, and at most `most`.
+    """
+    room = min(max(1, per_core * devices.required_gpu().cores // programs), most)
+    return 1 << room.bit_length() - 1
 
 
 def split_results(q: jax.Array, splits: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:

@@ -67,7 +67,7 @@ def each_tile(
     """
     rows = len(q)
     tile = min(query_len(batch, rows), 128)
-    tiles, first_tile = paging.split_into_tiles(batch, rows, tile)
+    tiles, used = paging.split_into_tiles(batch, rows, tile)
     # float32, because XLA on the CPU converts a whole bfloat16 array to slice or update it.
     queries = jnp.pad(q.astype(jnp.float32), ((0, tile), (0, 0), (0, 0)))
 
@@ -80,7 +80,7 @@ def each_tile(
         return lax.dynamic_update_slice_in_dim(out, result, first, 0)
 
     empty = jnp.zeros((*queries.shape[:2], width), jnp.float32)
-    return lax.fori_loop(0, first_tile[-1], run, empty)[:rows]
+    return lax.fori_loop(0, used, run, empty)[:rows]
 
 
 def softmax_start(shape: tuple[int, ...], width: int) -> Softmax:

@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from moejax_kernels import devices, mosaic_scatter
+from moejax_kernels import mosaic_scatter
 from moejax_kernels.mosaic_parts import (
     COMPILER_PARAMS,
     Ref,
@@ -28,7 +28,7 @@ from moejax_kernels.mosaic_parts import (
 )
 from moejax_kernels.ops.attention.mosaic_pages import Ring
 from moejax_kernels.ops.attention.mosaic_softmax import Softmax
-from moejax_kernels.ops.attention.triton_parts import LOG2_E, merge, split_results
+from moejax_kernels.ops.attention.triton_parts import LOG2_E, merge, split_results, splits_for
 from moejax_kernels.paging import KVCache, RaggedBatch, locate
 
 HEADS, KEYS = 64, 64
@@ -41,8 +41,7 @@ def attend(
 ) -> jax.Array:
     """q_latent [T, heads, C], q_rope [T, heads, R] -> [T, heads, C]."""
     (tokens, heads, _), widths = q_latent.shape, [q_latent.shape[2], q_rope.shape[2]]
-    room = min(max(1, devices.required_gpu().cores * HEADS // (tokens * heads)), 64)
-    splits = 1 << room.bit_length() - 1
+    splits = splits_for(tokens * heads // HEADS, per_core=1, most=64)
     parts, sums = split_results(q_latent, splits)
     shared = _Shared(
         queries=[swizzled((HEADS, width), q_latent.dtype) for width in widths],

@@ -23,6 +23,7 @@ from moejax_kernels.ops.attention.triton_parts import (
     merge,
     softmax_step,
     split_results,
+    splits_for,
     store_split,
 )
 from moejax_kernels.paging import KVCache, RaggedBatch, busy_tiles, max_tiles, query_len
@@ -111,8 +112,7 @@ def attend(
     group = min(triton.next_power_of_2(heads), config.rows)
     programs = max_tiles(batch, tokens, config.rows // group) * triton.cdiv(heads, group)
     busy_programs = busy_tiles(batch, tokens, config.rows // group) * triton.cdiv(heads, group)
-    room = min(max(1, load * devices.required_gpu().cores // busy_programs), 64)
-    splits = 1 << room.bit_length() - 1
+    splits = splits_for(busy_programs, load, most=64)
     parts = triton_launch.call(
         attend_latents,
         (programs, splits),

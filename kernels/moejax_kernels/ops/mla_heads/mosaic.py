@@ -34,7 +34,7 @@ def attend(
     """q_nope [T, heads, N], q_rope [T, heads, R], up [heads, N + V, C] -> [T, heads, V]."""
     arrays = q_nope, q_rope, up, cache, batch
     page_size, new = cache.keys.shape[2], jnp.diff(batch.starts)
-    # A round holds a chunk's own keys, and the part pages of a few more sequences.
+    # A round holds a chunk's own keys, and the partly filled pages of a few more sequences.
     size = pl.cdiv(min(max(len(q_nope), MIN_ROUND), CHUNK), page_size) + min(len(new) - 1, 16)
     size = min(size, batch.page_table.size)
     pages = jnp.where(new > 0, pl.cdiv(batch.lengths, page_size), 0)

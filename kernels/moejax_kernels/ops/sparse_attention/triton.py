@@ -21,6 +21,7 @@ from moejax_kernels.ops.attention.triton_parts import (
     merge,
     softmax_step,
     split_results,
+    splits_for,
     store_split,
 )
 from moejax_kernels.ops.sparse_attention import block_first
@@ -144,10 +145,8 @@ def pick_config(programs: int, fp8: bool) -> tuple[AttentionTile, int]:
 
     One program per SM saturates the memory, and may spare the merge. Upcasting FP8 takes more.
     """
-    gpu = devices.required_gpu()
-    room = max(1, (4 if fp8 else 1) * gpu.cores // programs)
-    stages = 3 if fp8 or gpu.capability not in (90, 100) else 4
-    return AttentionTile(16, 64, 4, stages), 1 << room.bit_length() - 1
+    stages = 3 if fp8 or devices.required_gpu().capability not in (90, 100) else 4
+    return AttentionTile(16, 64, 4, stages), splits_for(programs, 4 if fp8 else 1, most=32)
 
 
 @functools.partial(jax.jit, static_argnames=("block_size", "scale"))
@@ -187,7 +186,7 @@ def attend(
     config, splits = pick_config(tokens * kv_heads, cache.scales is not None)
     keys = math.gcd(config.keys, block_size)
     steps = triton.next_power_of_2(top_k * block_size // keys)
-    splits = min(splits, steps, 32)
+    splits = min(splits, steps)
     parts = call(
         attend_query,
         (tokens * kv_heads, splits),
