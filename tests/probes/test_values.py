@@ -106,7 +106,7 @@ def test_a_small_budget_a_draft_and_preemption_change_no_value(tmp_path, monkeyp
     page = tiny.load("m3", draft=draft).loaded.plan.limits.page_bytes
     lm = tiny.load("m3", draft=draft, cache_bytes=3 * page, max_batch=2)
     monkeypatch.setattr(lm.loaded.engine.runner, "long_decode", 1)
-    monkeypatch.setattr(limits, "_MIN_RECORDING_BYTES", 2**20)
+    monkeypatch.setattr(limits, "_MIN_RECORDING_BYTES", 2**21)
     prompts = [PROMPT[:120], PROMPT[30:148]]
     outs = lm.generate(prompts, max_new_tokens=20, ignore_eos=True, record=EVERYTHING)
     assert lm.loaded.engine.runner.recording.rows == 32
