@@ -1,4 +1,4 @@
-"""The KV cache: what each layer keeps of past tokens, in pages that all layers number alike."""
+"""What each layer keeps of past tokens: pages that all layers number alike, or a state."""
 
 import dataclasses
 from typing import NamedTuple
@@ -23,7 +23,20 @@ class LayerCache(NamedTuple):
     index_keys: jax.Array | None = None
 
 
-Cache = tuple[LayerCache, ...]
+class RecurrentState(NamedTuple):
+    """What a recurrent layer keeps in place of pages. Entry i of a batch uses slot i.
+
+    Attributes:
+        recent: for each convolution, its last inputs [slots, width - 1, channels].
+        memory: float32 [slots, heads, key size, value size].
+    """
+
+    recent: tuple[jax.Array, ...]
+    memory: jax.Array
+
+
+AnyLayerCache = LayerCache | RecurrentState
+Cache = tuple[AnyLayerCache, ...]
 
 
 def pages_for(tokens: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from moejax_kernels import Routing, Swiglu
 from moejax_kernels.errors import check_integer
-from moejax_models.cache import LayerCache
+from moejax_models.cache import AnyLayerCache
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,21 +84,22 @@ class AttentionConfig(abc.ABC):
     Attributes:
         scale: multiplies the attention logits.
         read_only_points: the named points that cannot be edited.
+        is_recurrent: whether it keeps a state for each sequence, which cannot go back a token.
     """
 
     read_only_points: ClassVar[tuple[str, ...]] = ("attention.pattern", "attention.blocks")
+    is_recurrent: ClassVar[bool] = False
 
     heads: int
     scale: float
-    rope: RopeConfig
 
     @abc.abstractmethod
     def build(self, scope: Any, model: "ModelConfig") -> Any:
         """Makes the module, whose `local_config` has the heads that one device holds."""
 
     @abc.abstractmethod
-    def empty_cache(self, pages: int, dtype: str, fp8: bool) -> LayerCache:
-        """Allocates one layer's cache."""
+    def empty_cache(self, pages: int, slots: int, dtype: str, fp8: bool) -> AnyLayerCache:
+        """Allocates one layer's cache, for `pages` pages of tokens in up to `slots` sequences."""
 
     @abc.abstractmethod
     def head_axes(self) -> dict[str, HeadAxis]:
@@ -185,6 +186,10 @@ def expert_layers(config: ModelConfig) -> dict[int, MoeConfig]:
     return {number: mlp for number, mlp in mlps if isinstance(mlp, MoeConfig)}
 
 
+def has_recurrent_layers(config: ModelConfig) -> bool:
+    return any(layer.attention.is_recurrent for layer in config.layers)
+
+
 def with_layers(config: ModelConfig, layers: int | None, first_layer: int = 0) -> ModelConfig:
     """The config with only `layers` layers, or all that there are, from `first_layer` on."""
     check_integer("first_layer", first_layer, 0, len(config.layers) - 1)
@@ -198,7 +203,8 @@ def with_yarn_context(config: ModelConfig) -> ModelConfig:
 
     Qwen's model cards have users add YaRN and leave `max_position_embeddings` as it is.
     """
-    yarns = (layer.attention.rope.yarn for layer in config.layers)
+    ropes = (getattr(layer.attention, "rope", None) for layer in config.layers)
+    yarns = (rope.yarn for rope in ropes if rope)
     stretched = min((yarn.factor * yarn.context if yarn else 0 for yarn in yarns), default=0)
     longest = max(config.max_context, int(min(stretched, 2**31 - 1)))
     return dataclasses.replace(config, max_context=longest)

@@ -11,7 +11,7 @@ from flax import nnx
 from moejax_kernels import RaggedBatch
 from moejax_kernels.errors import ArgumentError
 from moejax_models import whole_sequences
-from moejax_models.cache import Cache, LayerCache
+from moejax_models.cache import AnyLayerCache, Cache
 from moejax_models.config import AttentionConfig, LayerConfig, ModelConfig, MoeConfig
 from moejax_models.context import KernelOptions, Step
 from moejax_models.layers import fused
@@ -56,8 +56,8 @@ class Layer(nnx.Module):
             self.local_config = LayerConfig(self.attention.local_config, self.mlp.local_config)
 
     def __call__(
-        self, residual: Residual, cache: LayerCache, step: Step
-    ) -> tuple[Residual, LayerCache]:
+        self, residual: Residual, cache: AnyLayerCache, step: Step
+    ) -> tuple[Residual, AnyLayerCache]:
         """Returns the residual stream after this layer, and the cache with the new tokens."""
         if self.options.parallel.devices > 1 and not is_ours(self.attention):
             raise ArgumentError("an attention module of your own needs a model on one device")
@@ -92,11 +92,14 @@ class LayerStack(nnx.Module):
     layers: nnx.List[Any]
     dtype: str  # The dtype of the activations.
 
-    def empty_cache(self, pages: int, allow_fp8: bool = True) -> Cache:
-        """One device's cache. A user's attention gets the cache of the one that it replaced."""
+    def empty_cache(self, pages: int, slots: int = 1, allow_fp8: bool = True) -> Cache:
+        """One device's cache, in which recurrent layers have the states of `slots` sequences.
+
+        A user's attention gets the cache of the one that it replaced.
+        """
         fp8 = allow_fp8 and self.options.kv_cache == "fp8"
         configs = (_local_attention(layer) for layer in self.layers)
-        return tuple(config.empty_cache(pages, self.dtype, fp8) for config in configs)
+        return tuple(config.empty_cache(pages, slots, self.dtype, fp8) for config in configs)
 
 
 class Decoder(LayerStack):

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from moejax_kernels.quantization.formats import Weight
-from moejax_models.cache import PAGE_SIZE
+from moejax_models.cache import PAGE_SIZE, RecurrentState
 from moejax_models.decoder import Decoder, LayerStack
 from moejax_models.layers.linear import Linear
 from moejax_models.layers.moe import Moe
@@ -44,12 +44,21 @@ def active_expert_fraction(experts: int, top_k: int, tokens: int) -> float:
 
 
 def cache_bytes_read(model: LayerStack, context: int) -> int:
-    """The bytes of cache that a token reads at the end of `context` tokens."""
+    """The bytes of pages that a token reads at the end of `context` tokens."""
     total, caches = 0, jax.eval_shape(lambda: model.empty_cache(1))
-    for layer, (kv, index_keys) in zip(model.config.layers, caches, strict=True):
+    for layer, cache in zip(model.config.layers, caches, strict=True):
+        if isinstance(cache, RecurrentState):
+            continue
+        kv, index_keys = cache
         total += layer.attention.tokens_read(context) * size_in_bytes([kv.keys, kv.values])
         total += context * size_in_bytes(index_keys)
     return total // PAGE_SIZE
+
+
+def state_bytes(model: LayerStack) -> int:
+    """The bytes of one sequence's state in the recurrent layers, which each step rewrites."""
+    caches = jax.eval_shape(lambda: model.empty_cache(1))
+    return size_in_bytes([cache for cache in caches if isinstance(cache, RecurrentState)])
 
 
 def _moes(model: nnx.Module) -> list[Moe]:

@@ -91,7 +91,7 @@ def run(
         return dataclasses.replace(step, point=Points(edits[layer], names, rows=rows, keys=width))
 
     batch = packing.batch
-    cache = as_floats(model.empty_cache(batch.page_table.size, allow_fp8=False))
+    cache = as_floats(model.empty_cache(batch.page_table.size, len(batch.lengths), allow_fp8=False))
     output = model(packing.pack(x), batch, cache, hooks, rematerialize=True)
 
     def value_of(point: Point) -> jax.Array:

@@ -55,6 +55,7 @@ class _Attention(Strict, frozen=True):
     output_bias: bool = True
     window: Count | None = None
     sinks: bool = False
+    output_gate: bool = False
     latent: _Latent | None = None
     indexer: _Indexer | None = None
     dense: bool = False

@@ -127,6 +127,8 @@ class BlockSparseConfig(GqaConfig):
     def __post_init__(self) -> None:
         if self.window is not None or self.sinks:
             raise ArgumentError("block-sparse attention has neither a window nor sinks")
+        if self.output_gate:
+            raise ArgumentError("block-sparse attention has no output gate")
         if self.qk_norm_across_heads or self.clip:
             raise ArgumentError("block-sparse attention has no norm across heads and no clipping")
 
@@ -138,12 +140,12 @@ class BlockSparseConfig(GqaConfig):
     def build(self, scope: Scope, model: ModelConfig) -> BlockSparseAttention:
         return BlockSparseAttention(scope, self, model)
 
-    def empty_cache(self, pages: int, dtype: str, fp8: bool) -> LayerCache:
+    def empty_cache(self, pages: int, slots: int, dtype: str, fp8: bool) -> LayerCache:
         """Index keys stay in `dtype`, so that an FP8 cache does not blur the selection."""
         index_keys = (
             None if self.dense else empty_pages((pages, 1, PAGE_SIZE, self.index_dim), dtype)
         )
-        return LayerCache(super().empty_cache(pages, dtype, fp8).kv, index_keys)
+        return LayerCache(super().empty_cache(pages, slots, dtype, fp8).kv, index_keys)
 
     def head_axes(self) -> dict[str, HeadAxis]:
         return super().head_axes() | {"indexer.q": HeadAxis(0, self.index_dim, per_kv_head=True)}

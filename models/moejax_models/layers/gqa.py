@@ -1,4 +1,4 @@
-"""Grouped-query attention, with an optional sliding window and attention sinks."""
+"""Grouped-query attention, with an optional sliding window, attention sinks and output gate."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from moejax_kernels import paged_attention
 from moejax_kernels.gemm.xla import contract
 from moejax_kernels.paging import cache_scales, read_tokens
 from moejax_models.cache import LayerCache, empty_kv_cache, with_scales
-from moejax_models.config import AttentionConfig, HeadAxis, ModelConfig
+from moejax_models.config import AttentionConfig, HeadAxis, ModelConfig, RopeConfig
 from moejax_models.context import Step
 from moejax_models.layers import fused
 from moejax_models.layers.heads import head_point, record_pattern
@@ -30,6 +30,10 @@ class GroupedQueryAttention(nnx.Module):
         self.q = Linear(scope / "q", inputs, config.heads * dim, config.bias)
         self.k = Linear(scope / "k", inputs, config.kv_heads * dim, config.bias)
         self.v = Linear(scope / "v", inputs, config.kv_heads * dim, config.bias)
+        if config.output_gate:
+            self.output_gate = Linear(
+                scope / "output_gate", inputs, config.heads * dim, config.bias
+            )
         has_bias = config.bias and config.output_bias
         self.o = RowParallelLinear(scope / "o", config.heads * dim, hidden, has_bias)
         heads, kv_heads = (local_size(layer.weight, 0) // dim for layer in (self.q, self.k))
@@ -62,6 +66,9 @@ class GroupedQueryAttention(nnx.Module):
             backend=self.options.attention,
         )
         record_pattern(self, step, functools.partial(self.logits_of_row, q, cache, step), sinks)
+        if self.config.output_gate:
+            gate = self.output_gate(x).reshape(heads.shape).astype(jnp.float32)
+            heads = (heads * jax.nn.sigmoid(gate)).astype(heads.dtype)
         return self.o(head_point(self, step, "attention.heads", heads).reshape(len(x), -1)), cache
 
     @fused.fused_as(fused.qkv)
@@ -109,8 +116,10 @@ class GqaConfig(AttentionConfig):
         bias: whether the projections have biases. That of `o` also needs `output_bias`.
         window: how many tokens a query sees, itself included. None means all of them.
         sinks: whether each head has a learned logit that takes attention and gives no value.
+        output_gate: whether the heads' outputs are multiplied by the sigmoid of a projection.
     """
 
+    rope: RopeConfig
     kv_heads: int
     head_dim: int
     qk_norm: bool = False
@@ -120,17 +129,18 @@ class GqaConfig(AttentionConfig):
     output_bias: bool = True
     window: int | None = None
     sinks: bool = False
+    output_gate: bool = False
 
     def build(self, scope: Scope, model: ModelConfig) -> GroupedQueryAttention:
         return GroupedQueryAttention(scope, self, model)
 
-    def empty_cache(self, pages: int, dtype: str, fp8: bool) -> LayerCache:
+    def empty_cache(self, pages: int, slots: int, dtype: str, fp8: bool) -> LayerCache:
         return LayerCache(empty_kv_cache(pages, self.kv_heads, (self.head_dim,) * 2, dtype, fp8))
 
     def head_axes(self) -> dict[str, HeadAxis]:
         axes = {"o": HeadAxis(1, self.head_dim), "sinks": HeadAxis(0, 1)}
-        for name in "qkv":
-            axes[name] = axes[f"{name}.bias"] = HeadAxis(0, self.head_dim, per_kv_head=name != "q")
+        for name in ("q", "k", "v", "output_gate"):
+            axes[name] = axes[f"{name}.bias"] = HeadAxis(0, self.head_dim, name in ("k", "v"))
         if self.qk_norm_across_heads:
             axes |= {"q_norm": axes["q"], "k_norm": axes["k"]}
         return axes
@@ -141,11 +151,12 @@ class GqaConfig(AttentionConfig):
         return shapes | {"attention.pattern": (self.heads, keys)}
 
     def scratch_floats(self, max_context: int) -> int:
-        return 2 * self.heads * self.head_dim
+        return (2 + self.output_gate) * self.heads * self.head_dim
 
     def describe(self) -> str:
         window = f", over a window of {self.window:,}" if self.window else ""
-        return f"{self.heads} heads of {self.head_dim} on {self.kv_heads} KV heads{window}"
+        heads = "gated heads" if self.output_gate else "heads"
+        return f"{self.heads} {heads} of {self.head_dim} on {self.kv_heads} KV heads{window}"
 
     @property
     def group_size(self) -> int:

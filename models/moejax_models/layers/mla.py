@@ -12,7 +12,7 @@ from moejax_kernels.ops.mla_heads import latent_heads
 from moejax_kernels.ops.mla_heads.absorbed import latent_queries
 from moejax_kernels.paging import cache_scales, read_tokens
 from moejax_models.cache import LayerCache, empty_kv_cache, with_scales
-from moejax_models.config import AttentionConfig, HeadAxis, ModelConfig
+from moejax_models.config import AttentionConfig, HeadAxis, ModelConfig, RopeConfig
 from moejax_models.context import Step
 from moejax_models.layers import fused
 from moejax_models.layers.heads import head_point, record_pattern
@@ -114,6 +114,7 @@ class MlaConfig(AttentionConfig):
     # The cache holds latents, so an edit of expanded keys or values could not last.
     read_only_points = ("attention.pattern", "attention.k", "attention.v")
 
+    rope: RopeConfig
     nope_dim: int
     value_dim: int
     rank: int
@@ -127,7 +128,7 @@ class MlaConfig(AttentionConfig):
     def build(self, scope: Scope, model: ModelConfig) -> LatentAttention:
         return LatentAttention(scope, self, model)
 
-    def empty_cache(self, pages: int, dtype: str, fp8: bool) -> LayerCache:
+    def empty_cache(self, pages: int, slots: int, dtype: str, fp8: bool) -> LayerCache:
         return LayerCache(empty_kv_cache(pages, 1, (self.rope.dim, self.rank), dtype, fp8))
 
     def head_axes(self) -> dict[str, HeadAxis]:

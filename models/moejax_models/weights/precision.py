@@ -15,8 +15,8 @@ from moejax_kernels.quantization.formats import Weight, format_of, fp8_inputs
 from moejax_kernels.quantization.rounding import QUANTIZE_FORMATS, activation_group
 from moejax_models.weights.specs import WeightSpec
 
-_DTYPES = dict.fromkeys(("float32 router", "selection bias", "sinks", "cache scales"), "float32")
-_DTYPES["token map"] = "int32"
+_FLOAT32 = "float32 router", "selection bias", "sinks", "decay", "cache scales"
+_DTYPES = dict.fromkeys(_FLOAT32, "float32") | {"token map": "int32"}
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -25,6 +25,7 @@ _VECTORS = {
     "selection bias": (0, 0.002),
     "bias": (0, 0.02),
     "sinks": (0, 1),
+    "decay": (-2, 1),  # A typical head then forgets over some tens of tokens.
     "cache scales": (1, 0),
 }
 

@@ -10,7 +10,8 @@ from flax import nnx
 from moejax_kernels.quantization.formats import Weight
 
 # An "offset" is a norm's weight to which 1 is added. Cache scales are [2], for keys and values.
-# A token map holds the id that each row of a draft's head stands for.
+# A token map holds the id that each row of a draft's head stands for. A head gate is a small
+# matrix with one output for each head, and a decay is a vector in a recurrent layer's decay rate.
 Role = Literal[
     "matrix",
     "router",
@@ -18,6 +19,9 @@ Role = Literal[
     "selection bias",
     "bias",
     "sinks",
+    "head gate",
+    "convolution",
+    "decay",
     "embedding",
     "head",
     "norm",
