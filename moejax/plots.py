@@ -18,6 +18,7 @@ except ImportError as error:
 
 __all__ = ["blocks", "divergence", "expert_load", "routes"]
 
+_MAX_CELLS = 512  # Along each side of a plot of blocks.
 _MAX_LABELS = 80  # Tokens whose texts fit along an axis.
 
 
@@ -71,8 +72,13 @@ def routes(trace: Trace, layer: int, tokens: slice = slice(None)) -> Figure:
 
 
 def blocks(trace: Trace, layer: int, head: int | None = None) -> Figure:
-    """Which blocks the queries of each block chose in one layer, for one KV head or for all."""
+    """Which blocks the queries of each block chose in one layer, for one KV head or for all.
+
+    In a long trace of small blocks, or of single tokens, a cell is the mean over several.
+    """
     starts, size = _recorded(trace, "blocks", layer)[layer], trace.block_size or 1
+    per_cell = int(trace.positions.max()) // size // _MAX_CELLS + 1
+    size *= per_cell
     if head is not None:
         check_integer("head", head, 0, starts.shape[1] - 1)
         starts = starts[:, head : head + 1]
@@ -80,16 +86,16 @@ def blocks(trace: Trace, layer: int, head: int | None = None) -> Figure:
     count = own.max() + 1
     chosen = np.zeros((count, count))
     np.add.at(chosen, (own[rows], starts[starts >= 0] // size), 1)
-    queries = np.bincount(own) * starts.shape[1]
+    queries = np.bincount(own) * starts.shape[1] * per_cell
     shares = chosen / np.where(queries, queries, np.nan)[:, None]
     shares[np.triu_indices(count, 1)] = np.nan
     figure, axes = _figure(6, 4.8)
     extent = (0, count * size, count * size, 0)
     image = axes.imshow(shares, extent=extent, interpolation="nearest", vmin=0, vmax=1)
     heads = "all KV heads" if head is None else f"KV head {head}"
-    axes.set(
-        xlabel="Key position", ylabel="Query position", title=f"Blocks in layer {layer}, {heads}"
-    )
+    title = f"Blocks in layer {layer}, {heads}"
+    title = f"Tokens in layer {layer}" if trace.block_size == 1 else title
+    axes.set(xlabel="Key position", ylabel="Query position", title=title)
     figure.colorbar(image, label="Queries that chose it", format=PercentFormatter(1))
     return figure
 

@@ -16,11 +16,11 @@ _LIMITS = {
     for limit, keys in {
         512: "num_hidden_layers n_layers num_nextn_predict_layers",
         4096: "num_attention_heads num_key_value_heads n_heads head_dim qk_nope_head_dim "
-        "qk_rope_head_dim v_head_dim",
+        "qk_rope_head_dim v_head_dim index_n_heads index_head_dim",
         2**14: "num_experts num_local_experts n_routed_experts n_shared_experts num_shared_experts",
         2**20: "hidden_size dim intermediate_size moe_intermediate_size hidden_dim "
         "expert_hidden_dim dense_intermediate_size shared_intermediate_size kv_lora_rank "
-        "q_lora_rank shared_expert_intermediate_size",
+        "q_lora_rank shared_expert_intermediate_size index_topk",
         2**22: "vocab_size draft_vocab_size",
     }.items()
     for key in keys.split()

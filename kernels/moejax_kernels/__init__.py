@@ -8,6 +8,8 @@ from moejax_kernels.ops.linear import linear
 from moejax_kernels.ops.mla import latent_attention
 from moejax_kernels.ops.routing import Routing, route
 from moejax_kernels.ops.sparse_attention import sparse_attention
+from moejax_kernels.ops.sparse_mla import sparse_latent_attention
+from moejax_kernels.ops.token_select import select_tokens, token_scores, top_tokens
 from moejax_kernels.paging import KVCache, RaggedBatch, write_pages
 from moejax_kernels.quantization.formats import QuantizedArray, dequantize
 from moejax_kernels.quantization.rounding import quantize
@@ -30,7 +32,11 @@ __all__ = [
     "quantize",
     "route",
     "select_blocks",
+    "select_tokens",
     "sparse_attention",
+    "sparse_latent_attention",
+    "token_scores",
     "top_blocks",
+    "top_tokens",
     "write_pages",
 ]

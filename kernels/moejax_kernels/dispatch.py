@@ -59,6 +59,9 @@ _POLICY = {
     ],
     "adapted experts": [Ranking(_TRITON, "it needs no loop over the tiles")],
     "top blocks": [Ranking(_TRITON, "it needs no sort")],
+    "token scoring": [Ranking(_TRITON, "it sums the heads in registers")],
+    "top tokens": [Ranking(_TRITON, "it needs no sort")],
+    "sparse latent attention": [Ranking(_TRITON, "it reads the chosen tokens in place")],
     "routing": [Ranking(_TRITON, "it needs one launch and no sort")],
     "norm": [Ranking(_TRITON, "it needs fewer launches")],
     # The size is a sequence's queries times the heads, or 0 if Mosaic does not cover the call.

@@ -160,25 +160,26 @@ def split_into_tiles(batch: RaggedBatch, rows: int, tile: int) -> tuple[jax.Arra
 
 
 def in_chunks(
-    function: Callable[..., jax.Array], batch: RaggedBatch, *arrays: jax.Array
-) -> jax.Array:
-    """`function(batch, *arrays)` over arrays [T, ...], CHUNK rows at a time to bound scratch."""
-    rows = len(arrays[0])
-    if rows <= CHUNK:
+    function: Callable[..., jax.Array], batch: RaggedBatch, *arrays: jax.Array,
+    size: int | None = None,
+) -> jax.Array:  # fmt: skip
+    """`function(batch, *arrays)` over arrays [T, ...], `size` or CHUNK rows at a time."""
+    rows, size = len(arrays[0]), size or CHUNK
+    if rows <= size:
         return function(batch, *arrays)
 
     def run(chunk: tuple[jax.Array, list[jax.Array]]) -> jax.Array:
         first, parts = chunk
-        starts = jnp.clip(batch.starts - first, 0, CHUNK)
-        later = jnp.clip(batch.starts[1:] - first - CHUNK, 0, batch.lengths)
+        starts = jnp.clip(batch.starts - first, 0, size)
+        later = jnp.clip(batch.starts[1:] - first - size, 0, batch.lengths)
         part = RaggedBatch(starts, batch.lengths - later, batch.page_table, query_len(batch, rows))
         return function(part, *parts)
 
     def split(array: jax.Array) -> jax.Array:
-        padded = jnp.pad(array, [(0, -rows % CHUNK)] + [(0, 0)] * (array.ndim - 1))
-        return padded.reshape(-1, CHUNK, *array.shape[1:])
+        padded = jnp.pad(array, [(0, -rows % size)] + [(0, 0)] * (array.ndim - 1))
+        return padded.reshape(-1, size, *array.shape[1:])
 
-    out = lax.map(run, (jnp.arange(0, rows, CHUNK, dtype=jnp.int32), list(map(split, arrays))))
+    out = lax.map(run, (jnp.arange(0, rows, size, dtype=jnp.int32), list(map(split, arrays))))
     return out.reshape(-1, *out.shape[2:])[:rows]
 
 

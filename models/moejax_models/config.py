@@ -122,6 +122,11 @@ class AttentionConfig(abc.ABC):
         """The query heads that read one KV head. A device holds whole groups, or part of one."""
         return 1
 
+    @property
+    def reuses_selection(self) -> bool:
+        """Whether the layer attends to what the layer before it chose."""
+        return False
+
     def tokens_read(self, context: int) -> int:
         """How many cached keys and values a query at the end of `context` tokens reads."""
         return context

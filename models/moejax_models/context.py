@@ -69,6 +69,8 @@ class Step:
         sequences: int32 [T], the slot of the batch that each row belongs to.
         positions: int32 [T], each row's position in its sequence. Padding has a negative one.
         point: `step.point(name, value)` records or edits an activation, and returns it.
+        previous_selection: int32 [T, 1, k], the tokens that the layer before attended to, if this
+            layer reuses them.
     """
 
     batch: RaggedBatch
@@ -76,6 +78,7 @@ class Step:
     positions: jax.Array
     constraints: Constraints = dataclasses.field(default_factory=Constraints)
     point: Points = dataclasses.field(default_factory=Points)
+    previous_selection: jax.Array | None = None
 
     @classmethod
     def of(cls, batch: RaggedBatch, rows: int) -> "Step":

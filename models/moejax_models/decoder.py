@@ -126,9 +126,13 @@ class Decoder(LayerStack):
         residual = Residual(self.embed(inputs) if inputs.ndim == 1 else inputs)
         shared, call_layer = Step.of(batch, len(inputs)), layer_caller(rematerialize)
         steps = [hooks(n, shared) if hooks else shared for n in range(len(self.layers) + 1)]
-        caches, points = [], []
+        caches: list[AnyLayerCache] = []
+        points: list[dict[str, jax.Array]] = []
+        shares_selections = any(one.attention.reuses_selection for one in self.config.layers)
         for layer, layer_cache, step in zip(self.layers, cache, steps[:-1], strict=True):
             residual, value, step = _enter(residual, step)
+            if shares_selections:
+                step = _with_selection(step, layer, points[-1] if points else {})
             (residual, layer_cache), recorded = call_layer(layer, residual, layer_cache, step)
             caches.append(layer_cache)
             points.append({"input": value, **recorded})
@@ -191,6 +195,13 @@ def _local_attention(layer: nnx.Module) -> AttentionConfig:
     """The attention config of one device, from a layer or from the layer that a user wrapped."""
     configs = (vars(module).get("local_config") for _, module in nnx.iter_modules(layer))
     return next(config.attention for config in configs if isinstance(config, LayerConfig))
+
+
+def _with_selection(step: Step, layer: nnx.Module, before: dict[str, jax.Array]) -> Step:
+    """Has a layer record its selection, and gives it that of the layer `before` if it reuses it."""
+    previous = before.get("attention.blocks") if _local_attention(layer).reuses_selection else None
+    point = dataclasses.replace(step.point, recorded=step.point.recorded | {"attention.blocks"})
+    return dataclasses.replace(step, point=point, previous_selection=previous)
 
 
 def _enter(residual: Residual, step: Step) -> tuple[Residual, jax.Array, Step]:

@@ -22,6 +22,7 @@ from moejax_models.config import (
 from moejax_models.layers.block_sparse import BlockSparseConfig
 from moejax_models.layers.gqa import GqaConfig
 from moejax_models.layers.mla import MlaConfig
+from moejax_models.layers.token_sparse import TokenSparseConfig
 
 
 def _gqa(heads: int, kv_heads: int, dim: int, theta: float, **changes: Any) -> GqaConfig:
@@ -114,13 +115,16 @@ def _deepseek_v2() -> ModelConfig:
     return _dense_first("deepseek", 102400, 5120, attention, [12288], [moe] * 59)
 
 
-def _deepseek_v3() -> ModelConfig:
+def _deepseek_v3(sparse: bool = False) -> ModelConfig:
     attention = _latent(128, 1536, Yarn(factor=40.0, context=4096), gain=1)
+    if sparse:
+        attention = TokenSparseConfig.over(attention, 2048, index_heads=64, index_dim=128)
     routing = Routing(top_k=8, scoring="sigmoid", scale=2.5, groups=8, top_groups=4)
     moe = MoeConfig(
         experts=256, width=2048, routing=routing, selection_bias=True, shared_width=2048
     )
-    return _dense_first("deepseek", 129280, 7168, attention, [18432] * 3, [moe] * 58)
+    family = "deepseek-v3.2" if sparse else "deepseek"
+    return _dense_first(family, 129280, 7168, attention, [18432] * 3, [moe] * 58)
 
 
 def _kimi_k2() -> ModelConfig:
@@ -215,6 +219,18 @@ def _glm_4_7_flash() -> ModelConfig:
     return _stack("glm4-moe-lite", 154880, 2048, 202752, attention, mlps, norm_eps=1e-5)
 
 
+def _glm_5() -> ModelConfig:
+    rope = RopeConfig(theta=1e6, dim=64, interleaved=True)
+    sizes = {"nope_dim": 192, "value_dim": 256, "rank": 512}
+    latent = MlaConfig(heads=64, scale=256**-0.5, rope=rope, query_rank=2048, **sizes)
+    attention = TokenSparseConfig.over(
+        latent, 2048, index_heads=32, index_dim=128, index_interleaved=True
+    )
+    mlps: list[MlpConfig | MoeConfig] = [MlpConfig(width=12288)] * 3
+    mlps += [_glm_moe(256, 8, 2048, 2.5)] * 75
+    return _stack("glm-moe-dsa", 154880, 6144, 202752, attention, mlps, norm_eps=1e-5)
+
+
 def _minimax_m2() -> ModelConfig:
     rope = RopeConfig(theta=5e6, dim=64)
     attention = _gqa(48, 8, 128, rope.theta, rope=rope, qk_norm=True, qk_norm_across_heads=True)
@@ -251,6 +267,7 @@ PRESETS = {
     "deepseek-v2-lite": _deepseek_v2_lite(),
     "deepseek-v2": _deepseek_v2(),
     "deepseek-v3": _deepseek_v3(),
+    "deepseek-v3.2": _deepseek_v3(sparse=True),
     "kimi-k2": _kimi_k2(),
     "gpt-oss-20b": _gpt_oss(layers=24, experts=32),
     "gpt-oss-120b": _gpt_oss(layers=36, experts=128),
@@ -262,6 +279,7 @@ PRESETS = {
     "qwen1.5-moe-a2.7b": _qwen1_5_moe(),
     "glm-4.5-air": _glm_4_5_air(),
     "glm-4.7-flash": _glm_4_7_flash(),
+    "glm-5": _glm_5(),
     "minimax-m2": _minimax_m2(),
     "mistral-small-4": _mistral_small_4(),
     "llama-3.1-8b": _llama_3_1_8b(),

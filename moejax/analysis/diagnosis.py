@@ -181,7 +181,10 @@ def _compare_logits(
 
 def _changed(want: np.ndarray, got: np.ndarray) -> np.ndarray:
     """Whether each of the choices `want` [..., k] is missing from those of `got`."""
-    return (want >= 0) & (want[..., None] != got[..., None, :]).all(-1)
+    # Each row gets a range of its own. Comparing all pairs would take k * k bytes for each token.
+    rows = np.arange(want[..., 0].size, dtype=np.int64).reshape(*want.shape[:-1], 1)
+    offsets = rows * (int(max(want.max(), got.max())) + 2)
+    return (want >= 0) & ~np.isin(want + offsets, got + offsets)
 
 
 def _gap(got: Trace, want: Trace, layer: int) -> np.ndarray:

@@ -15,6 +15,7 @@ from moejax_kernels.quantization.formats import fp8_inputs
 from moejax_models import sizes
 from moejax_models.config import ModelConfig
 from moejax_models.layers.block_sparse import BlockSparseConfig
+from moejax_models.layers.token_sparse import TokenSparseConfig
 
 
 def model_record(lm: LanguageModel) -> dict[str, Any]:
@@ -44,13 +45,18 @@ def model_record(lm: LanguageModel) -> dict[str, Any]:
     }
 
 
-def dropped_block_share(config: ModelConfig, lengths: Sequence[int]) -> float | None:
-    """The fraction of the sparse layers' queries that had more blocks than they could attend to.
+def dropped_shares(config: ModelConfig, lengths: Sequence[int]) -> dict[str, float | None]:
+    """How often each kind of sparse attention left something out, by its key in the results."""
+    kinds = {"dropped_block_share": BlockSparseConfig, "dropped_token_share": TokenSparseConfig}
+    return {key: _dropped_share(config, lengths, kind) for key, kind in kinds.items()}
 
-    `lengths` counts each sequence's queries. The result is None if the model has no sparse layer.
+
+def _dropped_share(config: ModelConfig, lengths: Sequence[int], kind: Any) -> float | None:
+    """The fraction of the queries that had more tokens than they could attend to.
+
+    It is over the layers with this `kind` of attention, and None if the model has none. `lengths`
+    counts each sequence's queries.
     """
-    sparse = [
-        one.attention for one in config.layers if isinstance(one.attention, BlockSparseConfig)
-    ]
+    sparse = [one.attention for one in config.layers if isinstance(one.attention, kind)]
     dropped = [sum(n - attention.tokens_read(n) for n in lengths) for attention in sparse]
     return sum(dropped) / len(dropped) / sum(lengths) if dropped else None

@@ -32,9 +32,10 @@ def evaluation(results: dict[str, Any]) -> list[Block]:
         lines.append(f"Cut off by max_new_tokens: {results['truncated']:,}")
     if (rate := results.get("acceptance_rate")) is not None:
         lines.append(f"The draft's acceptance rate was {rate:.1%}.")
-    if (share := results["dropped_block_share"]) is not None:
-        note = "" if share else ", so this says nothing of the block selection"
-        lines.append(f"{share:.1%} of the sparse layers' queries dropped a block{note}.")
+    for unit in ("block", "token"):
+        if (share := results.get(f"dropped_{unit}_share")) is not None:
+            note = "" if share else f", so this says nothing of the {unit} selection"
+            lines.append(f"{share:.1%} of the sparse layers' queries dropped a {unit}{note}.")
     return lines
 
 

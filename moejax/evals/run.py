@@ -133,7 +133,7 @@ def run(lm: LanguageModel, name: str, task: PreparedTask) -> Evaluation:
             for group, own in groups.items()
         },
         "truncated": sum(sample["truncated"] for sample in samples),
-        "dropped_block_share": provenance.dropped_block_share(lm.model.config, tokens),
+        **provenance.dropped_shares(lm.model.config, tokens),
         "acceptance_rate": accepted / drafted if drafted else None,
         "seconds": round(time.perf_counter() - start, 1),
         "model": model,

@@ -18,10 +18,11 @@ from moejax_kernels.quantization.formats import QuantizedArray, Weight
 from moejax_models.layers.linear import Linear, RowParallelLinear
 from moejax_models.layers.lora import ExpertLora, Lora, LowRank
 from moejax_models.layers.moe import Experts, Router
+from moejax_models.layers.token_sparse import HeadWeights
 from moejax_models.weights.precision import matches
 
 _ROLES = "matrix", "router", "float32 router"
-_ADAPTABLE = Linear, RowParallelLinear, Router, Experts
+_ADAPTABLE = Linear, RowParallelLinear, Router, HeadWeights, Experts
 
 
 def add_lora(

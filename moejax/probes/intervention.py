@@ -23,7 +23,7 @@ class Intervention:
     """Changes to every token of a request, those of its prompt included.
 
     Each attribute except `edit` and `replay` takes a dict by layer number. Those other than `steer`
-    also take one value for every layer.
+    also take one value for every layer. In a model that selects tokens, a block is one token.
 
     Attributes:
         edit: by a name from `lm.points()`, which may have wildcards, a JAX function `(x, token)`
@@ -152,7 +152,7 @@ def replay_of(given: Intervention, used: FieldsInUse, config: ModelConfig) -> Bu
                 f"replay's trace has blocks of {trace.block_size} tokens, and this model's have "
                 f"{rule.block_size}"
             )
-        starts = _rows("replay's blocks", own, layers, (attention.kv_heads, rule.top_k), 2**31)
+        starts = _rows("replay's blocks", own, layers, (attention.selections, rule.top_k), 2**31)
         replay["attention.blocks"] = _unrepeated("a block", starts // rule.block_size)
     if trace is None or np.array_equal(trace.positions, np.arange(len(trace.positions))):
         return replay

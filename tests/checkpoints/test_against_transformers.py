@@ -49,12 +49,12 @@ def test_bfloat16_stays_close():
 @pytest.mark.slow
 @pytest.mark.regenerates
 def test_the_script_regenerates_the_fixtures(tmp_path):
-    for script in ("regenerate", "regenerate_m3", "regenerate_published", "regenerate_families"):
-        command = [sys.executable, "-m", f"tests.fixtures.{script}", tmp_path]
+    for script in ("", "_m3", "_published", "_families", "_token_sparse"):
+        command = [sys.executable, "-m", f"tests.fixtures.regenerate{script}", tmp_path]
         subprocess.run(command, cwd=tiny.FIXTURES.parents[1], check=True)
-    published = (f"published/{path.name}" for path in (tiny.FIXTURES / "published").iterdir())
-    families = (f"families/{path.name}" for path in (tiny.FIXTURES / "families").iterdir())
-    for name in (*tiny.NAMES, "m3", "m3-mxfp8", *published, *families):
+    groups = "published", "families", "token-sparse"
+    grouped = (f"{one}/{path.name}" for one in groups for path in (tiny.FIXTURES / one).iterdir())
+    for name in (*tiny.NAMES, "m3", "m3-mxfp8", *grouped):
         again = np.load(tmp_path / name / "expected.npz")
         for key, want in tiny.expected(name).items():
             assert testing.error(again[key], want) < 1e-4

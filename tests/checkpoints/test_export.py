@@ -21,6 +21,7 @@ from tests.support.errors import refused
 
 PLAIN = ["granite", "qwen3-mixed", "m3", *(f"families/{name}" for name in NAMES)]
 PLAIN += [f"published/{name}" for name in ("mixtral", "deepseek-v2", "gpt-oss")]
+PLAIN += ["token-sparse/glm_moe_dsa"]
 QUANTIZED = [
     "deepseek-v3",
     "kimi-int4",

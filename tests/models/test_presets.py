@@ -43,6 +43,8 @@ def test_the_bytes_that_one_token_reads():
         ("deepseek-v2-lite", 15.7, 1),
         ("deepseek-v2", 236, 0),
         ("deepseek-v3", 671, 0),
+        ("deepseek-v3.2", 672, 0),
+        ("glm-5", 744, 0),
         ("kimi-k2", 1026, 0),
         ("gpt-oss-20b", 20.91, 2),
         ("gpt-oss-120b", 116.83, 2),

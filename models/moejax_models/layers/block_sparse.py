@@ -22,6 +22,7 @@ from moejax_models.layers.linear import Linear
 from moejax_models.layers.norm import RMSNorm
 from moejax_models.layers.rope import apply_rope, scale_queries
 from moejax_models.layers.scope import Scope
+from moejax_models.layers.selection import SparseConfig
 from moejax_models.parallel.mesh import AXES
 
 
@@ -112,17 +113,8 @@ class BlockSparseAttention(GroupedQueryAttention):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BlockSparseConfig(GqaConfig):
-    """Grouped-query attention over the blocks that an indexer selects.
-
-    Attributes:
-        index_dim: the size of an index head.
-        dense: whether to ignore the indexer and attend to all blocks, for ablations.
-    """
-
-    index_dim: int
-    selection: Selection
-    dense: bool = False
+class BlockSparseConfig(SparseConfig, GqaConfig):
+    """Grouped-query attention over the blocks that an indexer selects for each KV head."""
 
     def __post_init__(self) -> None:
         if self.window is not None or self.sinks:
@@ -136,6 +128,10 @@ class BlockSparseConfig(GqaConfig):
     def over(cls, gqa: GqaConfig, index_dim: int, selection: Selection) -> "BlockSparseConfig":
         """Adds an indexer to the config of a dense attention."""
         return cls(**vars(gqa), index_dim=index_dim, selection=selection)
+
+    @property
+    def selections(self) -> int:
+        return self.kv_heads
 
     def build(self, scope: Scope, model: ModelConfig) -> BlockSparseAttention:
         return BlockSparseAttention(scope, self, model)
@@ -151,11 +147,7 @@ class BlockSparseConfig(GqaConfig):
         return super().head_axes() | {"indexer.q": HeadAxis(0, self.index_dim, per_kv_head=True)}
 
     def point_shapes(self, keys: int) -> dict[str, tuple[int, ...]]:
-        own = {
-            "attention.block_scores": (self.kv_heads, -(-keys // self.selection.block_size)),
-            "attention.blocks": (self.kv_heads, self.selection.top_k),
-        }
-        return super().point_shapes(keys) | ({} if self.dense else own)
+        return super().point_shapes(keys) | self.selection_shapes(keys)
 
     def scratch_floats(self, max_context: int) -> int:
         scores = 2 * self.kv_heads * pages_for(max_context)
@@ -166,28 +158,24 @@ class BlockSparseConfig(GqaConfig):
         blocks = f", over the top {self.selection.top_k} blocks of {self.selection.block_size}"
         return super().describe() + ("" if self.dense else blocks)
 
-    def tokens_read(self, context: int) -> int:
-        budget = self.selection.top_k * self.selection.block_size
-        return context if self.dense else min(context, budget)
 
-
-def sparse_layers(config: ModelConfig) -> dict[int, BlockSparseConfig]:
+def sparse_layers(config: ModelConfig) -> dict[int, SparseConfig]:
     """The config of each layer that selects blocks, by layer number."""
     attentions = enumerate(layer.attention for layer in config.layers)
-    return {n: one for n, one in attentions if isinstance(one, BlockSparseConfig) and not one.dense}
+    return {n: one for n, one in attentions if isinstance(one, SparseConfig) and one.selects}
 
 
 def with_top_blocks(config: ModelConfig, top_blocks: int | str | None) -> ModelConfig:
     """The config with another number of blocks for each query, or with "all": dense attention."""
     if top_blocks is None:
         return config
-    if not any(isinstance(layer.attention, BlockSparseConfig) for layer in config.layers):
+    if not any(isinstance(layer.attention, SparseConfig) for layer in config.layers):
         raise ArgumentError(f"top_blocks needs sparse attention, which this {config.family} lacks")
     if top_blocks != "all":
         check_integer("top_blocks, unless it is 'all',", top_blocks, 1)
 
     def change(attention: Any) -> Any:
-        if not isinstance(attention, BlockSparseConfig):
+        if not isinstance(attention, SparseConfig):
             return attention
         if top_blocks == "all":
             return dataclasses.replace(attention, dense=True)

@@ -48,21 +48,26 @@ class LatentAttention(nnx.Module):
 
     def __call__(self, x: jax.Array, cache: LayerCache, step: Step) -> tuple[jax.Array, LayerCache]:
         """x [T, hidden] -> [T, hidden], and the cache with these tokens in it."""
-        config = self.local_config
         q, cache = self.compress(x, cache, step)
-        q = (self.q_up(q) if config.query_rank else q).reshape(len(x), config.heads, -1)
+        queries = self.queries(q, x.dtype, step)
+        heads = latent_heads(
+            *queries, cache.kv, step.batch, scale=self.config.scale, backend=self.options.attention
+        )
+        record_pattern(self, step, functools.partial(self.logits_of_row, queries, cache, step))
+        return self.o(head_point(self, step, "attention.heads", heads).reshape(len(x), -1)), cache
+
+    def queries(
+        self, q: jax.Array, dtype: jnp.dtype, step: Step
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """What `compress` gave -> q_nope [T, heads, N], q_rope [T, heads, R], `kv_up` by head."""
+        config = self.local_config
+        q = (self.q_up(q) if config.query_rank else q).reshape(len(q), config.heads, -1)
         q = scale_queries(head_point(self, step, "attention.q", q), step.positions, config.rope)
         q_nope, q_rope = jnp.split(q, [config.nope_dim], -1)
 
         q_nope, up = fused.matrix_of(self.kv_up, config.rank, q_nope)
         q_rope = apply_rope(q_rope, step.positions, config.rope)
-        up = up.reshape(config.heads, -1, config.rank)
-        queries = q_nope.astype(x.dtype), q_rope.astype(x.dtype), up
-        heads = latent_heads(
-            *queries, cache.kv, step.batch, scale=config.scale, backend=self.options.attention
-        )
-        record_pattern(self, step, functools.partial(self.logits_of_row, queries, cache, step))
-        return self.o(head_point(self, step, "attention.heads", heads).reshape(len(x), -1)), cache
+        return q_nope.astype(dtype), q_rope.astype(dtype), up.reshape(config.heads, -1, config.rank)
 
     @fused.fused_as(fused.compress)
     def compress(self, x: jax.Array, cache: LayerCache, step: Step) -> tuple[jax.Array, LayerCache]:
@@ -112,7 +117,7 @@ class MlaConfig(AttentionConfig):
     """
 
     # The cache holds latents, so an edit of expanded keys or values could not last.
-    read_only_points = ("attention.pattern", "attention.k", "attention.v")
+    read_only_points = (*AttentionConfig.read_only_points, "attention.k", "attention.v")
 
     rope: RopeConfig
     nope_dim: int

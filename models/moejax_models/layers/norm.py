@@ -1,4 +1,4 @@
-"""The RMS norms, and the residual stream that they read."""
+"""The norms, and the residual stream that they read."""
 
 import dataclasses
 
@@ -38,6 +38,18 @@ class ProjectionNorm(RMSNorm):
         wide, weight = x.astype(jnp.float32), self.weight.get_value().astype(jnp.float32)
         mean = all_reduce(jnp.square(wide).sum(-1, keepdims=True), self.parallel) / self.count
         return (wide * lax.rsqrt(mean + self.eps) * (weight + self.offset)).astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+        self.weight, self.eps = scope.param("norm", size), eps
+        self.bias = (scope / "bias").param("bias", size)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[..., size] -> [..., size], computed in float32."""
+        wide = x.astype(jnp.float32)
+        normed = rms_norm(wide - wide.mean(-1, keepdims=True), self.weight.get_value(), self.eps, 0)
+        return (normed + self.bias.get_value()).astype(x.dtype)
 
 
 @jax.tree_util.register_dataclass

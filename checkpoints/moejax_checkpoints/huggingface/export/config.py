@@ -16,7 +16,7 @@ _LAYER_COUNTS = "num_hidden_layers", "n_layers"
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
 _BY_LAYER = (
     "layer_types", "mlp_layer_types", "moe_layer_freq", "attn_type_list", "sparse_attention_freq",
-    "sparse_disable_index_value",
+    "sparse_disable_index_value", "indexer_types", "index_topk_pattern",
 )  # fmt: skip
 # `auto_map` names code that an export does not copy, and the quantization is described anew.
 _DROPPED = "quantization_config", "quantization", "auto_map"
@@ -62,7 +62,7 @@ def _changed(values: dict[str, Any], changes: Mapping[str, Any], layers: int) ->
     for key, value in values.items():
         if key in ("text_config", "moe", "sparse_attention_config") and isinstance(value, dict):
             value = _changed(value, changes, layers)
-        elif key in _BY_LAYER and isinstance(value, list):
+        elif key in _BY_LAYER and isinstance(value, list | str):
             value = value[:layers]
         if key not in _DROPPED:
             result[key] = changes.get(key, value)

@@ -8,6 +8,7 @@ from moejax_checkpoints.config_json import ConfigJson
 from moejax_checkpoints.hub import CONFIG, MISTRAL_CONFIG, CheckpointFiles
 from moejax_checkpoints.huggingface.families import (
     deepseek,
+    deepseek_v32,
     glm4_moe,
     gpt_oss,
     granite_moe,
@@ -28,8 +29,10 @@ from moejax_models.config import ModelConfig, with_yarn_context
 FAMILIES = {
     "deepseek_v2": deepseek.V2,
     "deepseek_v3": deepseek.V3,
+    "deepseek_v32": deepseek_v32.FAMILY,
     "glm4_moe": glm4_moe.FAMILY,
     "glm4_moe_lite": glm4_moe.LITE,
+    "glm_moe_dsa": deepseek_v32.GLM,
     "gpt_oss": gpt_oss.FAMILY,
     "granitemoe": granite_moe.FAMILY,
     "kimi_k2": deepseek.KIMI,

@@ -34,6 +34,17 @@ def latent_attention(
     Returns:
         [T, heads, C] in the queries' dtype, with zeros in padding rows.
     """
+    check(q_latent, q_rope, cache, batch)
+    (_, heads, width), obstacle = q_latent.shape, triton_obstacle(q_latent, cache)
+    is_whole = all(size % 64 == 0 for size in (heads, width // 2, *cache.keys.shape[2:]))
+    size = heads * (is_whole and cache.scales is None and not obstacle)
+    choice = dispatch.choose("latent attention", backend, {"triton": obstacle}, size=size)
+    attend = dispatch.kernel(choice, __name__, "attend", q_latent, attend_autodiff)
+    return attend(q_latent, q_rope, cache, batch, attention.resolve_scale(q_latent, scale))
+
+
+def check(q_latent: jax.Array, q_rope: jax.Array, cache: KVCache, batch: RaggedBatch) -> None:
+    """Raises unless the queries, the cache and the batch fit one another."""
     arrays = (q_latent, q_rope, cache.keys, cache.values)
     fits = [a.ndim for a in arrays] == [3, 3, 4, 4] and q_latent.size > 0
     if fits:
@@ -48,12 +59,6 @@ def latent_attention(
             + ", ".join(f"{a.dtype} {a.shape}" for a in arrays)
         )
     attention.check_cache(q_latent, cache, batch)
-    (_, heads, width), obstacle = q_latent.shape, triton_obstacle(q_latent, cache)
-    is_whole = all(size % 64 == 0 for size in (heads, width // 2, *cache.keys.shape[2:]))
-    size = heads * (is_whole and cache.scales is None and not obstacle)
-    choice = dispatch.choose("latent attention", backend, {"triton": obstacle}, size=size)
-    attend = dispatch.kernel(choice, __name__, "attend", q_latent, attend_autodiff)
-    return attend(q_latent, q_rope, cache, batch, attention.resolve_scale(q_latent, scale))
 
 
 def triton_obstacle(q: jax.Array, cache: KVCache) -> str | None:
