@@ -14,6 +14,9 @@ MAX_COUNT = 2**31 - 1  # Positions and indices are int32.
 _LIMITS = {
     key: limit
     for limit, keys in {
+        64: "linear_conv_kernel_dim",
+        2048: "linear_num_key_heads linear_num_value_heads linear_key_head_dim "
+        "linear_value_head_dim",
         512: "num_hidden_layers n_layers num_nextn_predict_layers",
         4096: "num_attention_heads num_key_value_heads n_heads head_dim qk_nope_head_dim "
         "qk_rope_head_dim v_head_dim index_n_heads index_head_dim",

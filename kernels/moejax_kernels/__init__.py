@@ -3,6 +3,8 @@
 from moejax_kernels.gemm.tuning import TuningTable
 from moejax_kernels.ops.attention import paged_attention
 from moejax_kernels.ops.block_select import Selection, block_scores, select_blocks, top_blocks
+from moejax_kernels.ops.causal_conv import causal_conv
+from moejax_kernels.ops.delta_rule import gated_delta_rule
 from moejax_kernels.ops.experts import experts
 from moejax_kernels.ops.linear import linear
 from moejax_kernels.ops.mla import latent_attention
@@ -24,8 +26,10 @@ __all__ = [
     "Swiglu",
     "TuningTable",
     "block_scores",
+    "causal_conv",
     "dequantize",
     "experts",
+    "gated_delta_rule",
     "latent_attention",
     "linear",
     "paged_attention",

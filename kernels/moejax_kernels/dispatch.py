@@ -63,6 +63,8 @@ _POLICY = {
     "top tokens": [Ranking(_TRITON, "it needs no sort")],
     "sparse latent attention": [Ranking(_TRITON, "it reads the chosen tokens in place")],
     "routing": [Ranking(_TRITON, "it needs one launch and no sort")],
+    "convolution": [Ranking(_TRITON, "it needs fewer launches")],
+    "delta rule": [Ranking(_TRITON, "it keeps the memory in registers")],
     "norm": [Ranking(_TRITON, "it needs fewer launches")],
     # The size is a sequence's queries times the heads, or 0 if Mosaic does not cover the call.
     # Triton can split the keys over the cores, and Mosaic needs 128 rows for each core.

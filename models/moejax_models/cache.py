@@ -58,3 +58,12 @@ def with_scales(kv: KVCache, scales: jax.Array) -> KVCache:
 def as_floats(cache: Cache) -> Cache:
     """Views a cache as floating-point numbers. A CPU's cache holds bits, which have no gradient."""
     return jax.tree.map(lambda pages: pages.view(value_dtype(pages)), cache)
+
+
+def with_state_copied(cache: Cache, source: jax.Array, target: jax.Array) -> Cache:
+    """The cache with every recurrent layer's state in slot `source` in slot `target` too."""
+
+    def copy(slots: jax.Array) -> jax.Array:
+        return slots.at[target].set(slots[source])
+
+    return tuple(jax.tree.map(copy, n) if isinstance(n, RecurrentState) else n for n in cache)

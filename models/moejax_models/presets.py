@@ -20,6 +20,7 @@ from moejax_models.config import (
     yarn_gain,
 )
 from moejax_models.layers.block_sparse import BlockSparseConfig
+from moejax_models.layers.delta_net import DeltaNetConfig
 from moejax_models.layers.gqa import GqaConfig
 from moejax_models.layers.mla import MlaConfig
 from moejax_models.layers.token_sparse import TokenSparseConfig
@@ -34,6 +35,26 @@ def _qwen3_moe(hidden: int, layers: int, heads: int, width: int) -> ModelConfig:
     attention = _gqa(heads, 4, 128, theta=1e6, qk_norm=True)
     moe = MoeConfig(experts=128, width=width, routing=Routing(top_k=8))
     return _stack("qwen3-moe", 151936, hidden, 40960, attention, [moe] * layers)
+
+
+def _qwen_hybrid(
+    family: str, vocabulary: int, layers: int, experts: int, top_k: int
+) -> ModelConfig:
+    rope = RopeConfig(theta=1e7, dim=64)
+    full = _gqa(16, 2, 256, rope.theta, rope=rope, qk_norm=True, output_gate=True)
+    sizes = {"key_dim": 128, "value_dim": 128, "conv_width": 4}
+    delta_net = DeltaNetConfig(heads=32, key_heads=16, scale=128**-0.5, **sizes)
+    routing = Routing(top_k=top_k)
+    moe = MoeConfig(experts=experts, width=512, routing=routing, shared_width=512, shared_gate=True)
+    four = (LayerConfig(delta_net, moe),) * 3 + (LayerConfig(full, moe),)
+    return ModelConfig(
+        family=family,
+        vocab_size=vocabulary,
+        hidden_size=2048,
+        layers=four * (layers // 4),
+        max_context=262144,
+        norm_offset=1.0,
+    )
 
 
 def _granite() -> ModelConfig:
@@ -275,6 +296,8 @@ PRESETS = {
     "granite-1b-a400m": _granite(),
     "qwen3-30b-a3b": _qwen3_moe(hidden=2048, layers=48, heads=32, width=768),
     "qwen3-235b-a22b": _qwen3_moe(hidden=4096, layers=94, heads=64, width=1536),
+    "qwen3.5-35b-a3b": _qwen_hybrid("qwen3.5-moe", 248320, layers=40, experts=256, top_k=8),
+    "qwen3-next-80b-a3b": _qwen_hybrid("qwen3-next", 151936, layers=48, experts=512, top_k=10),
     "olmoe-1b-7b": _olmoe(),
     "qwen1.5-moe-a2.7b": _qwen1_5_moe(),
     "glm-4.5-air": _glm_4_5_air(),

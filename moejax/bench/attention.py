@@ -30,6 +30,7 @@ SHAPES = {  # The peers are timed on the first three.
     "gpt-oss": Heads(64, 8, 64),
     "deepseek-v3": Heads(128, 1, 128, latent=True),
     "olmoe": Heads(16, 16, 128),
+    "qwen3.5-35b": Heads(16, 2, 256),
 }
 PREFILL = (1, 8192, 8192), (8, 1024, 1024), (1, 8192, 32768)
 DECODE = (1, 1, 32768), (64, 1, 8192)

@@ -72,9 +72,11 @@ BUILDS = [
         ("minimax-m3", 3, "folded mxfp8"),
         ("minimax-m3", 3, "mxfp8"),
         ("gpt-oss-20b", 0, "mxfp4"),
+        ("qwen3.5-35b-a3b", 0, "fp8-block"),
     ]
     for step in [(1, 1), (64, 64), (8192, 1)]
 ] + [
+    Build("qwen3.5-35b-a3b", 3, "fp8-block", 2, 2),  # Decode with heads of 256.
     Build("minimax-m3", 3, "folded mxfp8", 4096, 2, True),
     Build("minimax-m3", 3, "mxfp8", 4096, 2, True),
     Build("gpt-oss-20b", 0, None, 4096, 2, True),
@@ -120,7 +122,7 @@ def _trace(layer: Build) -> jax.stages.Traced:
         ids = integers(layer.sequences, layer.tokens // layer.sequences)
         x = jax.ShapeDtypeStruct((*ids.shape, config.hidden_size), model.dtype)
         return jax.jit(gradient).trace(x, model, ids)
-    cache = jax.eval_shape(lambda: model.empty_cache(256))
+    cache = jax.eval_shape(lambda: model.empty_cache(256, layer.sequences))
     count = layer.sequences
     batch = RaggedBatch(
         integers(count + 1), integers(count), integers(count, 256), layer.tokens // count

@@ -15,6 +15,8 @@ from moejax_kernels.ops.add_norm import add_norm
 from moejax_kernels.ops.add_norm import reference as norm_reference
 from moejax_kernels.ops.attention import reference as attention_reference
 from moejax_kernels.ops.block_select import reference as selection_reference
+from moejax_kernels.ops.causal_conv import reference as conv_reference
+from moejax_kernels.ops.delta_rule import reference as delta_reference
 from moejax_kernels.ops.experts import reference as experts_reference
 from moejax_kernels.ops.linear import ColumnSlice
 from moejax_kernels.ops.linear import reference as linear_reference
@@ -67,6 +69,9 @@ def cases() -> Iterator[tuple[str, Callable[[Generator], Case]]]:
         yield f"block selection, {phase}", bind(_block_selection, phase)
         yield f"sparse attention, {phase}", bind(_sparse_attention, phase, False)
         yield f"sparse attention, {phase}, FP8 cache", bind(_sparse_attention, phase, True)
+        yield f"causal convolution, {phase}", bind(_convolution, phase)
+        yield f"delta rule, {phase}", bind(_delta_rule, phase)
+    yield "attention, decode, heads of 256", bind(_attention, "decode", False, width=256)
     yield "attention, long prefill", bind(_attention, "prefill", False, heads=64)
     yield (
         "attention, long prefill, FP8 cache and window",
@@ -177,11 +182,11 @@ def _heads(rng: Generator) -> Case:
     return Case(run, (parts, angles, batch), expected, 5e-3)
 
 
-def _attention(phase: str, extras: bool, rng: Generator, heads: int = 16) -> Case:
+def _attention(phase: str, extras: bool, rng: Generator, heads: int = 16, width: int = 128) -> Case:
     counts, lengths = _PHASES[phase]
     batch = testing.ragged_batch(rng, counts, lengths, PAGE_SIZE)
-    cache, keys, values = testing.random_cache(rng, batch, (2, PAGE_SIZE, 128), fp8=extras)
-    queries = [testing.normal(rng, (count, heads, 128), "bfloat16") for count in counts]
+    cache, keys, values = testing.random_cache(rng, batch, (2, PAGE_SIZE, width), fp8=extras)
+    queries = [testing.normal(rng, (count, heads, width), "bfloat16") for count in counts]
     sinks = rng.standard_normal(heads, np.float32)
     options: dict[str, Any] = {"window": 128, "sinks": sinks} if extras else {}
     expected = [
@@ -191,6 +196,49 @@ def _attention(phase: str, extras: bool, rng: Generator, heads: int = 16) -> Cas
     ]
     run = functools.partial(kernels.paged_attention, scale=0.1, **options)
     return Case(run, (np.vstack(queries), cache, batch), np.vstack(expected), _ATTENTION_BOUND)
+
+
+def _convolution(phase: str, rng: Generator) -> Case:
+    x = testing.normal(rng, (sum(_PHASES[phase][0]), 512), "bfloat16")
+    weight, recent = (testing.normal(rng, shape, "bfloat16") for shape in [(512, 4), (3, 3, 512)])
+
+    def run(x: jax.Array, recent: jax.Array, batch: kernels.RaggedBatch) -> Any:
+        return jax.tree.leaves(kernels.causal_conv([x], [jnp.asarray(weight)], [recent], batch))
+
+    def reference(x: np.ndarray, recent: np.ndarray) -> Any:
+        return conv_reference.convolve(x, weight, recent)
+
+    return _recurrence(phase, run, reference, [x], recent, rng)
+
+
+def _delta_rule(phase: str, rng: Generator) -> Case:
+    rows = sum(_PHASES[phase][0])
+    q, k, v = (testing.normal(rng, (rows, heads, 128), "bfloat16") for heads in (2, 2, 4))
+    beta, fading = rng.random((2, rows, 4), np.float32)
+    run = functools.partial(kernels.gated_delta_rule, scale=1.0)
+    reference = functools.partial(delta_reference.delta_rule, scale=1.0)
+    memory = testing.normal(rng, (3, 4, 128, 128), "float32") / 32
+    return _recurrence(phase, run, reference, [q, k, v, -fading / 16, beta], memory, rng)
+
+
+def _recurrence(
+    phase: str, run: Callable[..., Any], reference: Callable[..., Any], tokens: list[np.ndarray],
+    state: np.ndarray, rng: Generator,
+) -> Case:  # fmt: skip
+    """Compares an operation's outputs and each slot's new state, end to end in one vector."""
+    counts, lengths = _PHASES[phase]
+    batch = testing.ragged_batch(rng, counts, lengths, PAGE_SIZE)
+    outputs, after = [], state.astype(np.float64)
+    for slot in np.flatnonzero(counts):
+        own = (array[sum(counts[:slot]) :][: counts[slot]] for array in tokens)
+        out, after[slot] = reference(*own, after[slot] * (lengths[slot] > counts[slot]))
+        outputs.append(out.ravel())
+
+    def flat(*inputs: Any) -> jax.Array:
+        return jnp.concatenate([result.ravel() for result in run(*inputs)])
+
+    expected = np.concatenate([*outputs, after.ravel()])
+    return Case(flat, (*tokens, state, batch), expected, _ATTENTION_BOUND)
 
 
 def _latent_attention(phase: str, rng: Generator, heads: int = 16) -> Case:

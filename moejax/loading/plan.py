@@ -21,7 +21,7 @@ from moejax_checkpoints.opening import open_checkpoint
 from moejax_kernels.errors import ArgumentError, check_choice
 from moejax_kernels.quantization.formats import fp8_inputs
 from moejax_models import sizes
-from moejax_models.config import ModelConfig, with_layers
+from moejax_models.config import ModelConfig, has_recurrent_layers, with_layers
 from moejax_models.decoder import Decoder, LayerStack
 from moejax_models.eagle import Draft
 from moejax_models.layers.block_sparse import with_top_blocks
@@ -74,6 +74,11 @@ def abstract_target(
 
 
 def open_draft(target: ModelConfig, options: LoadOptions) -> DraftCheckpoint | None:
+    if options.draft is not None and has_recurrent_layers(target):
+        raise ArgumentError(
+            f"a draft cannot be used with {target.family}, whose recurrent layers cannot take back "
+            "a rejected token"
+        )
     taps = None if options.draft_layers is None else as_tuple(options.draft_layers)
     return None if options.draft is None else DraftCheckpoint(options.draft, target, taps)
 
@@ -118,6 +123,8 @@ class ModelPlan:
         options: LoadOptions, here: bool = True,
     ) -> "ModelPlan":  # fmt: skip
         """Raises unless the options can work; and with `here`, unless JAX's devices can hold it."""
+        if has_recurrent_layers(target.whole.config):
+            raise ArgumentError("the engine does not keep the states of recurrent layers")
         target.precision.check_patterns(target.specs)
         fp8_inputs(sizes.matrices(target.whole), options.activations)  # Raises if none can be FP8.
         drafts: list[AbstractModel[Any]] = [draft] if draft else []

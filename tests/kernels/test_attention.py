@@ -51,6 +51,7 @@ def check(
         pytest.param([150], [150], 8, 2, 64, 128, id="prefill"),
         pytest.param([70, 0, 1, 33], [200, 0, 129, 33], 6, 2, 32, 16, id="chunks and decode"),
         pytest.param([1, 1, 0, 1], [1, 256, 9, 301], 8, 1, 128, 128, id="decode"),
+        pytest.param([1, 0, 1], [1, 9, 301], 16, 2, 256, 128, id="decode with heads of 256"),
         pytest.param([9, 1], [140, 5], 12, 1, 64, 128, id="a group of twelve"),
         pytest.param([4], [385], 2, 2, 64, 32, id="a few tokens, keys split"),
     ],
@@ -62,8 +63,6 @@ def test_matches_the_reference(rng, backend, counts, lengths, heads, kv_heads, w
 @pytest.mark.parametrize(("heads", "width"), [(1, 128), (8, 128), (2, 256)])
 def test_prefill_tiles_stay_within_their_sequences(rng, backend, heads, width):
     """No sequence starts at a multiple of eight rows, and their contexts end in every way."""
-    if backend == "triton" and width == 256:
-        pytest.skip("it takes heads of up to 128")
     check(rng, backend, [3, 21, 0, 1, 10], [3, 270, 50, 128, 129], heads, 1, width, 128)
 
 
@@ -123,8 +122,9 @@ def test_float32_and_odd_sizes(rng):
 @pytest.mark.parametrize(
     ("counts", "lengths"), [([1], [9000]), ([1] * 64, range(500, 1460, 15)), ([1500], [2100])]
 )
-def test_real_sizes(rng, counts, lengths):
-    check(rng, "triton", counts, list(lengths), 32, 4, 128, 128)
+@pytest.mark.parametrize("heads", [(32, 4, 128), (16, 2, 256)])
+def test_real_sizes(rng, counts, lengths, heads):
+    check(rng, "triton", counts, list(lengths), *heads, 128)
 
 
 @pytest.mark.gpu

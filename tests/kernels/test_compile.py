@@ -23,7 +23,7 @@ from moejax_kernels import (
 from moejax_kernels.quantization import formats
 from moejax_models import presets
 from moejax_models.cache import as_floats
-from moejax_models.context import KernelOptions
+from moejax_models.context import KernelOptions, Step
 from moejax_models.decoder import Decoder
 from moejax_models.weights.precision import Precision
 from tests.support import arrays, machine_code, simulate
@@ -107,6 +107,41 @@ def test_attention(capability, tokens, sequences):
     cache = KVCache(*[shaped(512, 4, 128, 128)] * 2)
     built = build(capability, paged_attention, shaped(tokens, 32, 128), cache, batch)
     assert ("mosaic" if (capability, tokens) == (90, 8192) else "attend_pages") in built
+
+
+@pytest.mark.parametrize(
+    ("capability", "tokens", "query_len", "cache_dtype"),
+    [
+        (89, 1, 1, "bfloat16"),
+        (89, 512, 512, "bfloat16"),
+        (90, 64, 1, "float8_e4m3fn"),
+        (90, 512, 512, "bfloat16"),
+    ],
+)
+def test_attention_with_heads_of_256(capability, tokens, query_len, cache_dtype):
+    shapes = [(65,), (64,), (64, 64)]
+    batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in shapes), query_len)
+    scales = None if cache_dtype == "bfloat16" else shaped(2, dtype=jnp.float32)
+    cache = KVCache(*[shaped(512, 2, 128, 256, dtype=cache_dtype)] * 2, scales)
+    built = build(capability, paged_attention, shaped(tokens, 16, 256), cache, batch)
+    assert "attend_pages" in built
+
+
+@pytest.mark.parametrize(("capability", "tokens"), [(89, 8192), (90, 1), (90, 8192)])
+def test_a_delta_net_layer(capability, tokens):
+    precision = Precision(quantize="fp8-block")
+    model = Decoder(presets.preset("qwen3.5-35b-a3b", 1), precision.abstract, KernelOptions())
+    count = 1 if tokens == 1 else 128
+    shapes = [(count + 1,), (count,), (count, 64)]
+    batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in shapes), tokens)
+    (state,) = jax.eval_shape(lambda: model.empty_cache(1, 128))
+
+    def layer(attention, x, state, batch):
+        return attention(x, state, Step.of(batch, tokens))
+
+    built = build(capability, layer, model.layers[0].attention, shaped(tokens, 2048), state, batch)
+    own = {"step_tokens"} if tokens == 1 else {"solve_chunks", "scan_chunks"}
+    assert built >= {"convolve_tiles", *own}
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,8 @@ def test_the_bytes_that_one_token_reads():
         ("mistral-small-4", 119, 0),
         ("llama-3.1-8b", 8.03, 2),
         ("qwen3-8b", 8.2, 1),
+        ("qwen3.5-35b-a3b", 35, 0),
+        ("qwen3-next-80b-a3b", 80, 0),
     ],
 )
 def test_more_parameter_counts(name, billions, digits):

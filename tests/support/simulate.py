@@ -18,6 +18,7 @@ DEVICE = "Simulated GPU"
 NEEDS = "the GPU kernels need Python 3.12, JAX 0.11.2 and jax-triton"
 _TRITON_TYPES = {
     "bfloat16": "bf16",
+    "float16": "fp16",
     "float32": "fp32",
     "float8_e4m3fn": "fp8e4nv",
     "int32": "i32",
@@ -191,7 +192,8 @@ def _narrow_floats():
         return TensorHandle(data.view(_get_np_dtype(to)), to.scalar)
 
     def dot(self, a, b, total, *precision):
-        return TensorHandle(numbers(a) @ numbers(b) + total.data, total.dtype.scalar)
+        a, b = (numbers(x).astype(total.data.dtype) for x in (a, b))
+        return TensorHandle(a @ b + total.data, total.dtype.scalar)
 
     def multiply_pairs(*words):
         a, b = (word[..., None].copy().view(jnp.bfloat16) for word in words)

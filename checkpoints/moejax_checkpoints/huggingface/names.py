@@ -26,6 +26,9 @@ class TensorName:
         axis: that of the outputs: 1 in stacked experts, and 0 in one matrix.
         interleaved: whether those take turns row by row, in place of following one another.
         transposed: whether the unquantized tensor is [..., inputs, outputs].
+        sections: for parts along the first axis that take turns several rows at a time, the rows
+            of each in one turn.
+        depthwise: whether the tensor is a convolution's [channels, 1, width].
     """
 
     name: str
@@ -34,6 +37,8 @@ class TensorName:
     axis: int = 1
     interleaved: bool = False
     transposed: bool = False
+    sections: tuple[int, ...] = ()
+    depthwise: bool = False
 
     @property
     def module(self) -> str:
@@ -45,8 +50,17 @@ class TensorName:
         name = self.name.removesuffix(".weight") + suffix
         return dataclasses.replace(self, name=name, transposed=False)
 
+    def joined_size(self, size: int) -> int:
+        """The tensor's length along `axis`, if this part's is `size`."""
+        return self.turns(size) * sum(self.sections) if self.sections else size * self.parts
 
-NameTable = Mapping[str, TensorName]  # By the model's weight name, with `{layer}` for the number.
+    def turns(self, size: int) -> int:
+        """How often the `sections` repeat, if this part has `size` rows."""
+        return size // self.sections[self.part]
+
+
+# By the model's weight name, with `{layer}` for the number. An entry with the number itself wins.
+NameTable = Mapping[str, TensorName]
 
 
 Renames = Sequence[tuple[str, str]]  # Regular expressions and their replacements, in order.
@@ -72,7 +86,7 @@ def as_fused(name: str, stored: TensorName) -> TensorName | None:
 def tensor_name_of(table: NameTable, name: str, prefix: str = "") -> TensorName:
     """Where the weight `name` is, with only `{expert}` left open."""
     number = re.match(r"layers\.(\d+)\.", name)
-    stored = table[re.sub(r"^layers\.\d+", "layers.{layer}", name)]
+    stored = table.get(name) or table[re.sub(r"^layers\.\d+", "layers.{layer}", name)]
     tensor = stored.name.replace("{layer}", number[1] if number else "")
     return dataclasses.replace(stored, name=prefix + tensor)
 
@@ -107,7 +121,10 @@ class LocatedTensor:
         if out.shape == shape and at.parts == 1 and not at.transposed:
             return tensor.read_into(out)
         array = tensor.mapped().swapaxes(1, 2) if at.transposed else tensor.mapped()
-        if at.parts > 1:
+        if at.sections:
+            turns = array.reshape(at.turns(shape[0]), sum(at.sections), -1)
+            array = turns[:, sum(at.sections[: at.part]) :][:, : at.sections[at.part]]
+        elif at.parts > 1:
             split = (shape[at.axis], at.parts) if at.interleaved else (at.parts, shape[at.axis])
             array = array.reshape(*shape[: at.axis], *split, *shape[at.axis + 1 :])
             array = np.moveaxis(array, at.axis + at.interleaved, 0)[at.part]
@@ -157,8 +174,10 @@ class TensorFinder:
             tensors = [self._checked(name, shape[1:], dtypes, squeeze) for name in names]
             return LocatedTensor(shape, tensors, stored)
         wanted = tuple(
-            n * stored.parts if axis == stored.axis else n for axis, n in enumerate(shape)
+            stored.joined_size(n) if axis == stored.axis else n for axis, n in enumerate(shape)
         )
+        if stored.depthwise:
+            wanted = (wanted[0], 1, *wanted[1:])
         if stored.transposed:
             wanted = (wanted[0], *wanted[:0:-1])
         return LocatedTensor(shape, [self._checked(stored.name, wanted, dtypes, squeeze)], stored)

@@ -40,6 +40,7 @@ class HuggingFaceCheckpoint:
         self.formats = {scheme.format for scheme in self._convention.schemes}
         whole = with_yarn_context(self._family.translate(self._settings))
         self.config = with_layers(whole, layers)
+        self._names = family.names_for(self.config)
         # Layers for multi-token prediction, such as DeepSeek's, follow the model's own.
         extra = settings.text().count("num_nextn_predict_layers", 0, least=0)
         dropped = map(
@@ -66,7 +67,7 @@ class HuggingFaceCheckpoint:
     def declared_weight(self, spec: WeightSpec) -> Weight | None:
         if spec.role != "matrix":
             return None
-        scheme = self._convention.declared(tensor_name_of(self._family.names, spec.name).module)
+        scheme = self._convention.declared(tensor_name_of(self._names, spec.name).module)
         return scheme.abstract(spec.shape) if scheme else None
 
     def locate(self, specs: Sequence[WeightSpec]) -> dict[str, PendingWeight]:
@@ -111,7 +112,7 @@ class HuggingFaceCheckpoint:
     def _finder(self) -> TensorFinder:
         family, tensors = self._family, self._tensors
         prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
-        return TensorFinder(tensors, family.names, prefix)
+        return TensorFinder(tensors, self._names, prefix)
 
     def _take_copy_of_embedding(self, finder: TensorFinder) -> None:
         """Checks that a tied head, which some tools save too, is a copy of the embedding."""

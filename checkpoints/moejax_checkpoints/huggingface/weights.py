@@ -70,7 +70,8 @@ def _quantized(
 ) -> PendingWeight:
     want, experts = scheme.abstract(shape), shape[0] if len(shape) == 3 else 1
     rows = block_of(want)[0]
-    whole_blocks = rows in (0, 1) or not (shape[-2] % rows or stored.interleaved)
+    sizes = stored.sections or shape[-2:-1]
+    whole_blocks = rows in (0, 1) or not (any(n % rows for n in sizes) or stored.interleaved)
     transposed = stored.transposed and not values.name.endswith("_blocks")
     if transposed or (stored.parts > 1 and not whole_blocks):
         raise CheckpointError(
@@ -81,7 +82,7 @@ def _quantized(
         """Joined matrices may share one scale."""
         tensor = finder.peek(at)
         return (
-            dataclasses.replace(at, parts=1)
+            dataclasses.replace(at, parts=1, sections=())
             if tensor and math.prod(tensor.shape) == experts
             else at
         )
@@ -91,6 +92,8 @@ def _quantized(
     dtypes = {"mxfp8": [np.uint8], "mxfp4": [np.uint8], "nvfp4": [FP8]}.get(scheme.format, FLOATS)
     if scheme.format == "fp8-block":
         dtypes = [*FLOATS, np.uint8]
+    if rows:
+        at = dataclasses.replace(at, sections=tuple(n // rows for n in at.sections))
     scales = finder.take(at if rows else unsplit(at), want.scales.shape, dtypes, squeeze=True)
     if scheme.format == "int4" and scales.dtype != jnp.bfloat16:
         want = dataclasses.replace(want, scales=abstract(scales, np.float32))

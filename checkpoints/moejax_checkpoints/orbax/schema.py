@@ -12,6 +12,7 @@ import msgspec
 from moejax_kernels import Routing, Selection, Swiglu
 from moejax_models import config as model
 from moejax_models.layers.block_sparse import BlockSparseConfig
+from moejax_models.layers.delta_net import DeltaNetConfig
 from moejax_models.layers.gqa import GqaConfig
 from moejax_models.layers.mla import MlaConfig
 
@@ -36,7 +37,7 @@ class _Indexer(Strict, frozen=True):
 
 
 class _Attention(Strict, frozen=True):
-    """Every kind of attention. It is latent or sparse if it has a `latent` or an `indexer`."""
+    """Attention over pages. It is latent or sparse if it has a `latent` or an `indexer`."""
 
     heads: Count
     head_dim: Count
@@ -83,6 +84,15 @@ class _Attention(Strict, frozen=True):
         return dataclasses.replace(sparse, dense=self.dense)
 
 
+class _DeltaNet(Strict, frozen=True):
+    heads: Count
+    key_heads: Count
+    key_dim: Count
+    value_dim: Count
+    conv_width: Count
+    scale: float
+
+
 class _FeedForward(Strict, frozen=True, omit_defaults=True):
     """A dense MLP, or the experts of an MoE layer if it has `routing`."""
 
@@ -108,9 +118,29 @@ class _FeedForward(Strict, frozen=True, omit_defaults=True):
         return model.MoeConfig(**_fields(self, swiglu=swiglu))
 
 
-class _Layer(Strict, frozen=True):
-    attention: _Attention
+class _Layer(Strict, frozen=True, omit_defaults=True, kw_only=True):
+    """A layer has either `attention` or a `delta_net`."""
+
+    attention: _Attention | None = None
+    delta_net: _DeltaNet | None = None
     feed_forward: _FeedForward
+
+    def __post_init__(self) -> None:
+        if (self.attention is None) == (self.delta_net is None):
+            raise ValueError("a layer needs either `attention` or `delta_net`")
+
+    @classmethod
+    def of(cls, config: model.LayerConfig) -> "_Layer":
+        feed_forward = _FeedForward.of(config.feed_forward)
+        if isinstance(config.attention, DeltaNetConfig):
+            return cls(delta_net=_DeltaNet(**_fields(config.attention)), feed_forward=feed_forward)
+        return cls(attention=_Attention.of(config.attention), feed_forward=feed_forward)
+
+    def parse(self) -> model.LayerConfig:
+        mixer = (
+            self.attention.parse() if self.attention else DeltaNetConfig(**_fields(self.delta_net))
+        )
+        return model.LayerConfig(mixer, self.feed_forward.parse())
 
 
 class StoredConfig(Strict, frozen=True):
@@ -128,17 +158,10 @@ class StoredConfig(Strict, frozen=True):
 
     @classmethod
     def of(cls, config: model.ModelConfig) -> "StoredConfig":
-        layers = (
-            _Layer(_Attention.of(n.attention), _FeedForward.of(n.feed_forward))
-            for n in config.layers
-        )
-        return cls(**_fields(config, layers=tuple(layers)))
+        return cls(**_fields(config, layers=tuple(map(_Layer.of, config.layers))))
 
     def parse(self) -> model.ModelConfig:
-        layers = (
-            model.LayerConfig(n.attention.parse(), n.feed_forward.parse()) for n in self.layers
-        )
-        return model.ModelConfig(**_fields(self, layers=tuple(layers)))
+        return model.ModelConfig(**_fields(self, layers=tuple(n.parse() for n in self.layers)))
 
 
 def _fields(source: Any, **changes: Any) -> dict[str, Any]:

@@ -48,9 +48,14 @@ def fused_as(fused: Callable[..., Any]) -> Callable[[Method], Method]:
 
 def project(x: jax.Array, *layers: Any) -> list[jax.Array]:
     """Returns `layer(x)` for each of the layers."""
+    return [output.take() for output in project_columns(x, *layers)]
+
+
+def project_columns(x: jax.Array, *layers: Any) -> list[ColumnSlice]:
+    """`project`, for a kernel that can read each result where it lies."""
     if all(type(layer) is Linear for layer in layers):
-        return [output.take() for output in project_together(x, layers)]
-    return [layer(x) for layer in layers]
+        return project_together(x, layers)
+    return [ColumnSlice(out, 0, out.shape[1]) for out in (layer(x) for layer in layers)]
 
 
 def matrix_of(layer: Any, inputs: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -48,6 +48,7 @@ def exported_config(
     changes: dict[str, Any] = dict.fromkeys(_LAYER_COUNTS, len(config.layers))
     changes |= {key: count for key in _EXPERT_COUNTS for count in counts}
     changes |= {"num_nextn_predict_layers": 0, "dtype": dtype, "torch_dtype": dtype}
+    changes |= {"mtp_num_hidden_layers": 0}
     values = _changed(json.loads(source_files[file]), changes, len(config.layers))
     settings = ConfigJson(values, f"{file}: ")
     family = mistral_large_3.FAMILY if is_native else families.family_of(settings)

@@ -21,6 +21,7 @@ from moejax_checkpoints.huggingface.export.conventions import convention_for
 from moejax_checkpoints.huggingface.export.tensors import (
     NamedArrays,
     cache_scale_tensors,
+    check_sections,
     published_tensors,
 )
 from moejax_checkpoints.huggingface.families.common import Family
@@ -31,6 +32,7 @@ from moejax_kernels.quantization.formats import Weight
 from moejax_models.weights.specs import WeightSpec
 
 SHARD_BYTES = 5 * 10**9
+_PLAIN_LINEAR = "router", "float32 router", "head gate"  # The roles that are never quantized.
 _LISTING = ".moejax-export.json"  # The names of an export's files, by which it may be replaced.
 
 
@@ -71,6 +73,7 @@ def save(
     if source.folder is not None and source.folder.resolve() == folder:
         raise CheckpointError(f"an export never replaces its own source; {folder} is that")
     file, config, family = exported_config(source.files, source.config, contents.dtype)
+    family = dataclasses.replace(family, names=family.names_for(source.config))
     prefix = family.prefix if "text_config" in config else ""
     weights = {
         spec: _published_name(family, spec.name, prefix)
@@ -78,10 +81,9 @@ def save(
         if spec.role != "cache scales"
     }
     matrices = {at: contents.weights[s.name] for s, at in weights.items() if s.role == "matrix"}
-    others = [
-        at.module for spec, at in weights.items() if spec.role in ("router", "float32 router")
-    ]
-    towers = _vision_tower(source, family) if prefix else {}
+    check_sections(matrices)
+    others = [at.module for spec, at in weights.items() if spec.role in _PLAIN_LINEAR]
+    towers = _vision_tower(source, family) if "text_config" in config else {}
     others += [tensor_name_of(family.names, "head", prefix).module]
     others += {name.removesuffix(".weight") for name, one in towers.items() if len(one.shape) == 2}
     convention = convention_for(matrices, others)
@@ -91,7 +93,9 @@ def save(
     def tensors() -> NamedArrays:
         by_name = {at: contents.weights[spec.name] for spec, at in weights.items()}
         yield from published_tensors(by_name, convention, contents.dtype)
-        for layer in range(len(source.config.layers)):
+        for layer, layer_config in enumerate(source.config.layers):
+            if layer_config.attention.is_recurrent:
+                continue
             output = tensor_name_of(family.names, f"layers.{layer}.attention.o", prefix).module
             scales = contents.weights[f"layers.{layer}.attention.cache_scales"]
             yield from cache_scale_tensors(output.rpartition(".")[0], scales)

@@ -19,6 +19,7 @@ from moejax_checkpoints.huggingface.families import (
     mistral_large_3,
     mixtral,
     olmoe,
+    qwen_hybrid,
     qwen_moe,
 )
 from moejax_checkpoints.huggingface.families.common import Family
@@ -47,7 +48,10 @@ FAMILIES = {
     "olmoe": olmoe.FAMILY,
     "qwen2_moe": qwen_moe.QWEN2,
     "qwen3": llama.QWEN3,
+    "qwen3_5_moe": qwen_hybrid.QWEN3_5,
+    "qwen3_5_moe_text": qwen_hybrid.QWEN3_5_TEXT,
     "qwen3_moe": qwen_moe.QWEN3,
+    "qwen3_next": qwen_hybrid.NEXT,
 }
 
 

@@ -8,6 +8,7 @@ from moejax_checkpoints.config_json import ConfigJson
 from moejax_checkpoints.huggingface.names import NameTable, Renames, TensorName
 from moejax_kernels import Routing, Swiglu
 from moejax_models.config import (
+    AttentionConfig,
     LayerConfig,
     Llama3Scaling,
     ModelConfig,
@@ -33,6 +34,7 @@ class Family:
         aliases: turn a module's name into another that a quantization config may know it by.
         stem: what the safetensors files are called.
         fused_experts: whether its experts are published as transformers has them in memory.
+        attention_names: further names, which depend on the kind and sizes of a layer's attention.
     """
 
     architectures: tuple[str, ...]
@@ -44,6 +46,15 @@ class Family:
     aliases: Renames = ()
     stem: str = "model"
     fused_experts: bool = False
+    attention_names: Callable[[AttentionConfig], NameTable] = lambda attention: {}
+
+    def names_for(self, config: ModelConfig) -> NameTable:
+        """The name table of one model, with each layer's `attention_names` under its number."""
+        return dict(self.names) | {
+            name.replace("{layer}", str(number)): stored
+            for number, layer in enumerate(config.layers)
+            for name, stored in self.attention_names(layer.attention).items()
+        }
 
 
 def in_layer(

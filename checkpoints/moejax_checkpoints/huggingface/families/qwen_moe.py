@@ -31,11 +31,16 @@ def _moe(settings: ConfigJson) -> MoeConfig:
     return common.moe(settings, experts_key, "moe_intermediate_size", renormalize=renormalize)
 
 
-def _model(settings: ConfigJson, family: str, attention: GqaConfig, moe: MoeConfig) -> ModelConfig:
-    common.refuse_variants(settings)
+def feed_forwards(settings: ConfigJson, moe: MoeConfig) -> list[MlpConfig | MoeConfig]:
+    """Each layer's experts, or its dense MLP."""
     dense, period = settings.integers("mlp_only_layers"), settings.count("decoder_sparse_step", 1)
     is_dense = (i in dense or (i + 1) % period for i in range(settings.count("num_hidden_layers")))
-    mlps = (MlpConfig(width=settings.count("intermediate_size")) if d else moe for d in is_dense)
+    return [MlpConfig(width=settings.count("intermediate_size")) if d else moe for d in is_dense]
+
+
+def _model(settings: ConfigJson, family: str, attention: GqaConfig, moe: MoeConfig) -> ModelConfig:
+    common.refuse_variants(settings)
+    mlps = feed_forwards(settings, moe)
     return common.model(settings, family, [LayerConfig(attention, mlp) for mlp in mlps])
 
 

@@ -46,21 +46,24 @@ def paged_attention(
             f"sinks must be float32 {q.shape[1:2]}; got {sinks.dtype} {sinks.shape}"
         )
     (_, heads, width), page_size, queries = q.shape, cache.keys.shape[2], query_len(batch, len(q))
-    obstacle = triton_obstacle(q, page_size) or cache_obstacle(cache)
+    obstacle = triton_obstacle(q, page_size, (32, 64, 128, 256)) or cache_obstacle(cache)
     suits_mosaic = queries > DECODE_ROWS and has_mosaic_tile(q, [width], width, page_size)
     size = queries * heads * suits_mosaic
     choice = dispatch.choose("attention", backend, {"triton": obstacle}, size=size)
-    backward = cache.scales is None and not obstacle
+    backward = cache.scales is None and not triton_obstacle(q, page_size)
     attend = dispatch.kernel(choice, __name__, "attend", q, autodiff.attend, has_backward=backward)
     return attend(q, cache, batch, sinks, resolve_scale(q, scale), window)
 
 
-def triton_obstacle(q: jax.Array, page_size: int) -> str | None:
-    """What keeps the Triton attention kernels from taking queries [T, heads, D]."""
+def triton_obstacle(
+    q: jax.Array, page_size: int, widths: tuple[int, ...] = (32, 64, 128)
+) -> str | None:
+    """What keeps a Triton kernel for heads of `widths` from taking queries [T, heads, D]."""
     if q.dtype != jnp.bfloat16:
         return f"it takes bfloat16 queries, not {q.dtype}"
-    if q.shape[2] not in (32, 64, 128):
-        return f"the head size is {q.shape[2]}, not 32, 64 or 128"
+    if q.shape[2] not in widths:
+        *others, last = map(str, widths)
+        return f"the head size is {q.shape[2]}, not {', '.join(others)} or {last}"
     return f"the page size {page_size} is not a multiple of 16" if page_size % 16 else None
 
 

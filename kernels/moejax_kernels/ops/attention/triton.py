@@ -112,13 +112,14 @@ def attend_pages(
     store_split(out_ptr, weights_ptr, row * SPLITS + split, real, top, total, out * value_scale, D)
 
 
-def pick_config(rows: int) -> AttentionTile:
-    """The tile for `rows` query rows per sequence and KV head."""
+def pick_config(rows: int, width: int) -> AttentionTile:
+    """The tile for `rows` query rows per sequence and KV head, with heads of `width`."""
+    keys = 64 if width <= 128 else 32  # A step then copies as many bytes with heads of 256.
     if rows <= 16:
-        return AttentionTile(16, 64, 4, 3)
-    # The large tile takes 160 KB of shared memory, and compute capability 8.9 has 99 KB.
+        return AttentionTile(16, keys, 4, 3)
+    # The large tile takes 160 to 192 KB of shared memory, and compute capability 8.9 has 99 KB.
     large = rows > 512 and devices.required_gpu().capability in (90, 100)
-    return AttentionTile(128, 128, 8, 2) if large else AttentionTile(64, 64, 4, 2)
+    return AttentionTile(128, 2 * keys, 8, 2) if large else AttentionTile(64, keys, 4, 2)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window"))
@@ -130,7 +131,7 @@ def attend(
     tokens, heads, width = q.shape
     _, kv_heads, page_size, _ = cache.keys.shape
     group, pages = heads // kv_heads, batch.page_table.shape[1]
-    config = pick_config(query_len(batch, tokens) * group)
+    config = pick_config(query_len(batch, tokens) * group, width)
     rows = max(config.rows, triton.next_power_of_2(group))
     programs = max_tiles(batch, tokens, rows // group) * kv_heads
     max_splits = min(window // 256 + 1, 32) if window else 32
