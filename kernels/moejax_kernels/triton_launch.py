@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from moejax_kernels import devices
+from moejax_kernels import devices, triton_builds
 
 # The kernels were tuned, and their error bounds measured, with multiplies and adds fused. That is
 # Triton's default only before 3.10.
@@ -26,6 +26,7 @@ def _jax_triton() -> types.ModuleType:
         driver.TMA_TF32 = 11
     import jax_triton
 
+    triton_builds.keep_builds()
     return jax_triton
 
 

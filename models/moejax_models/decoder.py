@@ -98,7 +98,7 @@ class LayerStack(nnx.Module):
         A user's attention gets the cache of the one that it replaced.
         """
         fp8 = allow_fp8 and self.options.kv_cache == "fp8"
-        configs = (_local_attention(layer) for layer in self.layers)
+        configs = (local_attention(layer) for layer in self.layers)
         return tuple(config.empty_cache(pages, slots, self.dtype, fp8) for config in configs)
 
 
@@ -191,7 +191,7 @@ class Decoder(LayerStack):
         return loss if values is None else (loss, result.values)
 
 
-def _local_attention(layer: nnx.Module) -> AttentionConfig:
+def local_attention(layer: nnx.Module) -> AttentionConfig:
     """The attention config of one device, from a layer or from the layer that a user wrapped."""
     configs = (vars(module).get("local_config") for _, module in nnx.iter_modules(layer))
     return next(config.attention for config in configs if isinstance(config, LayerConfig))
@@ -199,7 +199,7 @@ def _local_attention(layer: nnx.Module) -> AttentionConfig:
 
 def _with_selection(step: Step, layer: nnx.Module, before: dict[str, jax.Array]) -> Step:
     """Has a layer record its selection, and gives it that of the layer `before` if it reuses it."""
-    previous = before.get("attention.blocks") if _local_attention(layer).reuses_selection else None
+    previous = before.get("attention.blocks") if local_attention(layer).reuses_selection else None
     point = dataclasses.replace(step.point, recorded=step.point.recorded | {"attention.blocks"})
     return dataclasses.replace(step, point=point, previous_selection=previous)
 

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from moejax.cli import bench, check, compare, convert, evaluate, generate, info, tune
-from moejax.engine.runner.compile_cache import keep_compiled_programs
+from moejax.engine.runner import compile_cache
 from moejax.utils.display import plain
 from moejax_kernels.errors import MoejaxError
 
@@ -27,8 +27,8 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
-    keep_compiled_programs()
     try:
-        app(prog_name="moejax")
+        with compile_cache.keeping():
+            app(prog_name="moejax")
     except MoejaxError as error:
         sys.exit(f"moejax: {plain(str(error))}")

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from moejax.bench import attention as attention_bench
 from moejax.bench import linear as linear_bench
@@ -11,6 +11,7 @@ from moejax.bench import mla as mla_bench
 from moejax.bench import model as model_bench
 from moejax.bench import moe as moe_bench
 from moejax.bench import msa as msa_bench
+from moejax.bench import startup as startup_bench
 from moejax.bench.workloads import FORMATS
 from moejax.cli import flags
 from moejax.cli.output import write_rows
@@ -144,3 +145,20 @@ def model(
     probes = model_bench.TimedProbes(record, values, edit, accumulate)
     rows = model_bench.run(preset, config, format, options, *sizes, one_share, probes)
     write_rows(rows, 1 + accumulate + len(batch), json)
+
+
+@app.command()
+@flags.with_load_flags("quantize", "layers", "backend")
+def startup(
+    options: LoadOptions,
+    model: Annotated[
+        str, Argument(help="A preset, which gets random weights; or a Hub id or a folder.")
+    ] = "qwen3-30b-a3b",
+    prompts: Annotated[int, Option(help="The prompts that are scored and traced.")] = 200,
+    long_prompt: Annotated[int, Option(help="Tokens in the long prompt.")] = 3000,
+    new_tokens: Annotated[int, Option(help="Tokens to generate.")] = 32,
+    json: flags.Json = False,
+) -> None:
+    """Time nine ordinary first calls, with whatever the compilation cache holds."""
+    rows = startup_bench.run(model, options, prompts, long_prompt, new_tokens)
+    write_rows(rows, startup_bench.ROWS, json)

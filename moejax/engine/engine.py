@@ -1,6 +1,7 @@
 """The loop that runs every request: schedule, prefill in chunks, then decode for several steps."""
 
 import contextlib
+import heapq
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,11 +13,12 @@ import numpy as np
 from moejax.engine import scoring
 from moejax.engine.call_progress import CallProgress
 from moejax.engine.request import GenerationRequest, Request
-from moejax.engine.runner.inputs import Span, bucket
+from moejax.engine.runner.inputs import SlotState, Span, bucket
 from moejax.engine.runner.model_runner import ModelRunner
 from moejax.engine.scheduler import RunningSequence, Scheduler
 from moejax.utils.memory import out_of_memory_named
 from moejax_kernels.errors import MoejaxError
+from moejax_models.cache import pages_for
 
 Slots = Sequence[RunningSequence | None]
 
@@ -47,16 +49,20 @@ class Engine:
         """
         runner, upcoming = self.runner, iter(requests)
         width = min(bucket(count), runner.limits.max_batch)
+        needed = _most_pages(requests, width, runner.limits.max_context)
         with self._in_use(), ThreadPoolExecutor(1) as reader:
             first = list(itertools.islice(upcoming, 1))  # All requests record the same points.
             decodes = any(isinstance(request, GenerationRequest) for request in first)
-            pages = runner.plan_call(width, first[0].probe if first else None, decodes)
+            pages = runner.plan_call(width, needed, first[0].probe if first else None, decodes)
             horizon = runner.long_decode * runner.tokens_per_step
             requests = itertools.chain(first, upcoming)
             scheduler = Scheduler(requests, width, pages, horizon, runner.lookahead)
             while scheduler.schedule():
                 slots = scheduler.slots
                 table = runner.page_table([slot.pages if slot else [] for slot in slots])
+                states = _decode_states(slots)
+                if any(state and state.state.remaining > 1 for state in states):
+                    runner.compile_decode(states, table)  # Prefill compiles and runs meanwhile.
                 if streaming:  # A decode of no steps compiles the loop, so the text never stalls.
                     self._decode(slots, table, 0)
                 while spans := scheduler.next_spans(runner.max_chunk, runner.recording.rows):
@@ -117,9 +123,19 @@ class Engine:
 
     def _decode(self, slots: Slots, table: np.ndarray, steps: int) -> int:
         """Decodes up to `steps` steps without returning to the host. Returns the new tokens."""
-        requests = [slot.request if slot else None for slot in slots]
-        states = [request.decode_state() if request else None for request in requests]
+        requests, states = [slot and slot.request for slot in slots], _decode_states(slots)
         return _deliver(requests, self.runner.decode(states, table, steps)) if any(states) else 0
+
+
+def _decode_states(slots: Slots) -> list[SlotState | None]:
+    return [slot.request.decode_state() if slot else None for slot in slots]
+
+
+def _most_pages(requests: Iterable[Request], slots: int, max_context: int) -> int:
+    """The most pages that the slots can fill. Requests that are not read yet may be any length."""
+    if not isinstance(requests, Sequence):
+        return slots * pages_for(max_context)
+    return sum(heapq.nlargest(slots, (pages_for(one.length_after(2**31)) for one in requests)))
 
 
 def _deliver(requests: Sequence[Any], results: Sequence[Sequence[Any]]) -> int:

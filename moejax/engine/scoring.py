@@ -9,7 +9,7 @@ import numpy as np
 
 from moejax.engine.request import Request
 from moejax.engine.runner.inputs import Span
-from moejax.engine.runner.model_runner import ModelRunner, Prefilled
+from moejax.engine.runner.model_runner import Chunk, ModelRunner
 from moejax.probes.request_probe import RequestProbe
 from moejax_kernels.errors import MoejaxError
 
@@ -69,7 +69,7 @@ def scoring_requests(
 
 
 def read_out(
-    runner: ModelRunner, chunk: Prefilled, spans: Sequence[Span], requests: Sequence[Any]
+    runner: ModelRunner, chunk: Chunk, spans: Sequence[Span], requests: Sequence[Any]
 ) -> None:
     """Gives each slot's request what it wants of a chunk's logits."""
     starts = list(itertools.accumulate((len(span.tokens) for span in spans), initial=0))

@@ -1,7 +1,7 @@
 """The device's side of probes: hooks for the model's points, and the buffers that capture them."""
 
 import dataclasses
-import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,21 +10,23 @@ import jax.numpy as jnp
 from moejax.probes.accumulation import Reduction
 from moejax.probes.edits import CallEdits, RowEdits, edits_of_rows
 from moejax.probes.functions import Token
+from moejax.probes.layer_probes import InputProbes, LayerProbes, ProbedRows
 from moejax_kernels import RaggedBatch
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.paging import locate
-from moejax_models.cache import Cache, pages_for
+from moejax_models.cache import Cache
 from moejax_models.config import ModelConfig, expert_layers
-from moejax_models.context import Constraints, Step
+from moejax_models.context import Step
 from moejax_models.decoder import Decoder, Output
 from moejax_models.layers.block_sparse import sparse_layers
 from moejax_models.point_names import Point
-from moejax_models.points import Points, point_shapes
+from moejax_models.points import point_shapes
 
 RecordedPoints = tuple[tuple[str, tuple[int, ...]], ...]  # Each point's name, and its layers.
 Buffers = dict[str, Any]  # By a point's name, its values [rows, layers, ...].
 
 SUMS = "sums"  # The only entry of the buffers, if a reduction has summed the rows.
+_OUTSIDE_LAYERS = {"input", "logits"}  # These points have programs of their own in prefill.
 _SKIPPED = "a module of your own computes that step without it"
 
 
@@ -62,6 +64,7 @@ class BatchProbes:
         replay: earlier values [W, layers, ...] of "moe.experts" and "attention.blocks", which are
             chosen again in rows that are not all -1; and of "input", which replace the stream.
         variants: int32 [B, groups], which variant of each group of `edits` a sequence gets.
+        rows_are_slots: whether row b of every step belongs to sequence b, as in the decode loop.
         reduction: if given, its sums are returned in place of the recorded rows.
     """
 
@@ -71,68 +74,108 @@ class BatchProbes:
     recorded: RecordedPoints = dataclasses.field(default=(), metadata={"static": True})
     keys: int = dataclasses.field(default=0, metadata={"static": True})
     max_rows: int = dataclasses.field(default=0, metadata={"static": True})
+    rows_are_slots: bool = dataclasses.field(default=False, metadata={"static": True})
     rules: Rules = dataclasses.field(default_factory=Rules)
     replay: Buffers = dataclasses.field(default_factory=dict)
     edits: CallEdits = dataclasses.field(default_factory=CallEdits)
     variants: Any = None
     reduction: Reduction | None = None
 
-    def tokens(self, ids: Any, sequences: Any, positions: Any) -> Token:
-        """Describes rows [T] to users' functions. This and `edits_at` work on NumPy arrays too."""
-        return Token(positions, ids, positions >= self.prompt_lengths[sequences])
+    @property
+    def reads_rows(self) -> bool:
+        """Whether anything needs `describe_rows`."""
+        is_steering = self.rules.steering_vectors is not None
+        return is_steering or bool(self.recorded or self.replay or self.edits.groups)
 
-    def edits_at(self, point: Point, sequences: Any, tokens: Token) -> RowEdits | None:
-        """The edits of a point, if it has any. They leave padding as it is."""
-        if not self.edits.groups:
-            return None
-        variants = (self.variants[sequences] + 1) * (tokens.position >= 0)[:, None] - 1
-        return self.edits.at(point, variants, tokens)
-
-    def wanted_rows(self, step: Step) -> jax.Array:
-        """The rows of a step that are recorded: int32 [max_rows or T], with -1 for none."""
-        wanted = (step.positions >= 0) & self.wanted[self.offsets[step.sequences] + step.positions]
+    def describe_rows(self, ids: jax.Array, step: Step) -> ProbedRows:
+        """Describes a step's rows, which hold the token ids [T]. No edit changes padding."""
+        sequences, positions, is_token = step.sequences, step.positions, step.positions >= 0
+        tokens = Token(positions, ids, positions >= self.prompt_lengths[sequences])
+        places = self.offsets[sequences] + positions
+        is_wanted = is_token & self.wanted[places]
         if self.max_rows:
-            return jnp.nonzero(wanted, size=self.max_rows, fill_value=-1)[0]
-        return jnp.where(wanted, jnp.arange(len(wanted)), -1)
+            wanted = jnp.nonzero(is_wanted, size=self.max_rows, fill_value=-1)[0]
+        else:
+            wanted = jnp.where(is_wanted, jnp.arange(len(ids)), -1)
+        variants = None
+        if self.edits.groups:
+            variants = jnp.where(is_token[:, None], self.variants[sequences], -1)
+        return ProbedRows(tokens, places, wanted, variants)
 
-    def step_for(
-        self, config: ModelConfig, tokens: Token, rows: jax.Array, layer: int, step: Step
-    ) -> Step:
-        """Gives one layer's step its constraints and its points."""
-        rules, places = self.rules, self.offsets[step.sequences] + step.positions
-        moes, sparse = list(expert_layers(config)), list(sparse_layers(config))
+    def recorded_in(self, layer: int) -> set[str]:
+        return {name for name, layers in self.recorded if layer in layers}
 
-        def pick(array: Any, layers: list[int], index: Any) -> jax.Array | None:
-            return (
-                None if array is None or layer not in layers else array[index, layers.index(layer)]
+    def by_layer(
+        self, config: ModelConfig, count: int
+    ) -> list[tuple[InputProbes | None, LayerProbes]]:
+        """For `count` layers and one more, what changes its input, if anything, and its own probes.
+
+        The arrays may be NumPy's, so that the host can take them apart.
+        """
+        rules, replay, moes = self.rules, self.replay, expert_layers(config)
+        moe_rows, sparse_rows = (
+            {layer: row for row, layer in enumerate(layers)}
+            for layers in (moes, sparse_layers(config))
+        )
+
+        def entering(layer: int) -> InputProbes | None:
+            steering = rules.steering_vectors is not None
+            probes = InputProbes(
+                (rules.steering_vectors, rules.steering_layers == layer) if steering else None,
+                self.edits.at(Point(layer, "input")),
+                replay["input"][:, layer] if "input" in replay else None,
+            )
+            return probes if any(part is not None for part in probes) else None
+
+        def inside(layer: int) -> LayerProbes:
+            def own(array: Any, rows: dict[int, int]) -> Any:
+                return None if array is None or layer not in rows else array[:, rows[layer]]
+
+            edited = sorted(self.edits.names_in(layer) - _OUTSIDE_LAYERS)
+            edits: Any = {name: self.edits.at(Point(layer, name)) for name in edited}
+            # Edited points are recorded too, which shows whether a user's module has skipped one.
+            recorded = frozenset(self.recorded_in(layer).union(edited) - _OUTSIDE_LAYERS)
+            banned = own(rules.banned_experts, moe_rows)
+            return LayerProbes(
+                banned_experts=None if banned is None else banned[:, : moes[layer].experts],
+                top_k=own(rules.top_k, moe_rows),
+                block_preference=own(rules.block_preference, sparse_rows),
+                pinned_experts=own(replay.get("moe.experts"), moe_rows),
+                pinned_blocks=own(replay.get("attention.blocks"), sparse_rows),
+                edits=edits,
+                recorded=recorded,
+                keys=self.keys * ("attention.pattern" in recorded),
+                rows_are_slots=self.rows_are_slots,
             )
 
-        banned = pick(rules.banned_experts, moes, step.sequences)
-        constraints = Constraints(
-            None if banned is None else banned[:, : expert_layers(config)[layer].experts],
-            pick(rules.top_k, moes, step.sequences),
-            pick(self.replay.get("moe.experts"), moes, places),
-            pick(rules.block_preference, sparse, slice(None)),
-            pick(self.replay.get("attention.blocks"), sparse, places),
-        )
-        edits: dict[str, Any] = {
-            name: self.edits_at(Point(layer, name), step.sequences, tokens)
-            for name in sorted(self.edits.names_in(layer))
-        }
-        # Edited points are recorded too, which shows whether a user's module has skipped one.
-        recorded = frozenset(name for name, at in self.recorded if layer in at).union(edits)
-        if rules.steering_vectors is not None:
-            here = (rules.steering_layers == layer)[..., None]
-            vectors = jnp.where(here, rules.steering_vectors, 0).sum(1)[step.sequences]
-            edits["input"] = jax.tree_util.Partial(_steer, vectors, edits.get("input"))
-        overrides = {"input": self.replay["input"][places, layer]} if "input" in self.replay else {}
-        pattern = (rows, self.keys) if "attention.pattern" in recorded else (None, 0)
-        points = Points(edits, recorded, overrides, *pattern)
-        return dataclasses.replace(step, constraints=constraints, point=points)
+        return [(entering(layer), inside(layer)) for layer in range(count + 1)]
+
+    def logit_edits(self, config: ModelConfig, rows: ProbedRows) -> RowEdits | None:
+        edits = self.edits.at(Point(len(config.layers), "logits"))
+        return edits.of_rows(rows.variants, rows.tokens) if edits else None
+
+    def kept(self, config: ModelConfig, layer: int, values: Buffers, rows: ProbedRows) -> Buffers:
+        """What is recorded of the `values` that a layer reported. Raises if one is missing."""
+        for name in self.edits.names_in(layer) - _OUTSIDE_LAYERS - values.keys():
+            raise ArgumentError(f"{Point(layer, name)} cannot be edited: {_SKIPPED}")
+        kept = {}
+        for name in self.recorded_in(layer):
+            value = values.get("final" if name == "logits" else name)  # The head comes later.
+            if value is None:
+                raise ArgumentError(
+                    f"to record {Point(layer, name)}, its layer must report it: {_SKIPPED}"
+                )
+            if name == "attention.block_scores":
+                value = value[..., : point_shapes(config, layer, self.keys)[name][-1]]
+            is_packed = self.max_rows and name != "attention.pattern"
+            kept[name] = gather_rows(value, rows.wanted) if is_packed else value
+        return kept
 
 
-def _steer(vectors: jax.Array, edits: RowEdits | None, x: jax.Array) -> jax.Array:
-    return edits(x + vectors) if edits else x + vectors
+@jax.jit
+def gather_rows(values: Any, rows: jax.Array) -> Any:
+    """A program of its own, so that larger ones are not compiled for every number of rows."""
+    return jax.tree.map(lambda array: array[rows], values)
 
 
 class Probed(NamedTuple):
@@ -149,36 +192,45 @@ def edited_logits(model: Decoder, hidden: jax.Array, edits: RowEdits | None) -> 
 
 
 def probed_forward(
-    model: Decoder, ids: jax.Array, batch: RaggedBatch, cache: Cache, probes: BatchProbes | None
-) -> Probed:
-    """Runs the model on token ids [T] with the probes."""
+    model: Decoder, probes: BatchProbes | None
+) -> Callable[[jax.Array, RaggedBatch, Cache], Probed]:
+    """The model with the probes, as a function of token ids [T], their batch and the cache.
+
+    A loop calls this before it starts, so that its steps do not take the probes apart again.
+    """
     if probes is None:
-        return Probed(model(ids, batch, cache), {})
-    config, step = model.config, Step.of(batch, len(ids))
-    tokens, rows = probes.tokens(ids, step.sequences, step.positions), probes.wanted_rows(step)
-    output = model(ids, batch, cache, functools.partial(probes.step_for, config, tokens, rows))
-    logit_edits = probes.edits_at(Point(len(config.layers), "logits"), step.sequences, tokens)
-    for layer in range(len(config.layers)):
-        for name in probes.edits.names_in(layer) - output.points[layer].keys():
-            raise ArgumentError(f"{Point(layer, name)} cannot be edited: {_SKIPPED}")
-    packed: Any = rows if probes.max_rows else slice(None)
+        return lambda ids, batch, cache: Probed(model(ids, batch, cache), {})
+    config, layers = model.config, probes.by_layer(model.config, len(model.layers))
+
+    def forward(ids: jax.Array, batch: RaggedBatch, cache: Cache) -> Probed:
+        rows = probes.describe_rows(ids, Step.of(batch, len(ids)))
+
+        def attach(layer: int, step: Step) -> Step:
+            entering, inside = layers[layer]
+            step = inside.attach(step, rows)
+            return entering.attach(step, rows) if entering else step
+
+        output = model(ids, batch, cache, attach)
+        kept = [probes.kept(config, *numbered, rows) for numbered in enumerate(output.points)]
+        return Probed(output, collect(model, probes, rows, kept), probes.logit_edits(config, rows))
+
+    return forward
+
+
+def collect(model: Decoder, probes: BatchProbes, rows: ProbedRows, kept: list[Buffers]) -> Buffers:
+    """Stacks by name what each layer `kept`, or else sums it with the probes' reduction."""
+    packed: Any = rows.wanted if probes.max_rows else slice(None)
 
     def value_at(layer: int, name: str) -> jax.Array:
-        if name == "logits":
-            return edited_logits(model, output.hidden[packed], edits_of_rows(logit_edits, packed))
-        if name not in output.points[layer]:
-            raise ArgumentError(
-                f"to record {Point(layer, name)}, its layer must report it: {_SKIPPED}"
-            )
-        value = output.points[layer][name]
-        if name == "attention.block_scores":
-            value = value[..., : point_shapes(config, layer, probes.keys)[name][-1]]
-        return value if name == "attention.pattern" else value[packed]
+        if name != "logits":
+            return kept[layer][name]
+        edits = edits_of_rows(probes.logit_edits(model.config, rows), packed)
+        return edited_logits(model, kept[layer][name], edits)
 
     if probes.reduction:
         values = [value_at(*point) for point in probes.reduction.points]
-        sums = probes.reduction(values, Token(*(array[packed] for array in tokens)), rows >= 0)
-        return Probed(output, {SUMS: sums}, logit_edits)
+        tokens = Token(*(array[packed] for array in rows.tokens))
+        return {SUMS: probes.reduction(values, tokens, rows.wanted >= 0)}
     recorded = {}
     for name, layers in probes.recorded:
         values = [value_at(layer, name) for layer in layers]
@@ -188,22 +240,14 @@ def probed_forward(
         if len({value.shape for value in values}) > 1:
             raise ArgumentError(f"to record {name}, every layer must report it in the same shape")
         recorded[name] = jnp.stack(values, 1)
-    return Probed(output, recorded, logit_edits)
+    return recorded
 
 
-def empty_buffers(model: Decoder, cache: Cache, probes: BatchProbes | None) -> Buffers:
+def empty_buffers(probes: BatchProbes | None, one_step: Callable[[], Probed]) -> Buffers:
     """Zeroed buffers with a row for each place of the window, for a decode loop to record in."""
     if probes is None or not probes.recorded:
         return {}
-
-    def one_row(cache: Cache) -> Buffers:
-        starts = jnp.arange(2, dtype=jnp.int32)
-        table = jnp.zeros((1, pages_for(probes.keys) or 1), jnp.int32)
-        batch = RaggedBatch(starts, starts[1:], table)
-        only_recording = dataclasses.replace(probes, rules=Rules(), replay={}, edits=CallEdits())
-        return probed_forward(model, starts[:1], batch, cache, only_recording).recorded
-
-    shapes, rows = jax.eval_shape(one_row, cache), len(probes.wanted)
+    shapes, rows = jax.eval_shape(lambda: one_step().recorded), len(probes.wanted)
     return jax.tree.map(lambda row: jnp.zeros((rows, *row.shape[1:]), row.dtype), shapes)
 
 

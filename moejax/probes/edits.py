@@ -74,6 +74,17 @@ def edits_of_rows(edits: RowEdits | None, rows: Any) -> RowEdits | None:
     return RowEdits(edits.groups, edits.variants[rows], Token(*(a[rows] for a in edits.tokens)))
 
 
+class PointEdits(NamedTuple):
+    """The groups that edit one point, and their `columns` among all of a call's groups."""
+
+    groups: tuple[EditGroup, ...]
+    columns: Any
+
+    def of_rows(self, variants: Any, tokens: Token) -> RowEdits:
+        """The edits of rows with these `variants` [T, all groups]."""
+        return RowEdits(self.groups, variants[:, self.columns], tokens)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CallEdits:
@@ -86,11 +97,11 @@ class CallEdits:
         """The points of a layer that are edited."""
         return {name for points in self.points for at, name in points if at == layer}
 
-    def at(self, point: Point, variants: Any, tokens: Token) -> RowEdits | None:
-        """A point's edits, if it has any, for rows with these `variants` [T, groups]."""
+    def at(self, point: Point) -> PointEdits | None:
+        """A point's edits, if it has any."""
         own = [number for number, points in enumerate(self.points) if point in points]
         groups = tuple(self.groups[number] for number in own)
-        return RowEdits(groups, variants[:, np.array(own)], tokens) if own else None
+        return PointEdits(groups, np.array(own, np.int32)) if own else None
 
 
 class _Key(NamedTuple):

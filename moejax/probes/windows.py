@@ -1,13 +1,17 @@
 """Lays the slots' probes side by side for one run of a program, and takes its results apart."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from moejax.probes.capture import SUMS, BatchProbes, Buffers
 from moejax.probes.request_probe import RequestProbe
+from moejax_models.config import ModelConfig, expert_layers
+
+ROUTES = "moe.experts", "moe.weights"
 
 
 class SlotWindow(NamedTuple):
@@ -25,22 +29,23 @@ class SlotWindow(NamedTuple):
         return np.flatnonzero(self.probe.wanted[self.position : self.position + self.size])
 
 
-def batch_probes(slots: Sequence[SlotWindow], places: int, max_rows: int = 0) -> BatchProbes | None:
+def batch_probes(slots: Sequence[SlotWindow], places: int, max_rows: int = 0) -> BatchProbes:
     """Stacks the slots' probes for a window of `places`. See `BatchProbes` for `max_rows`."""
     first = next((slot.probe for slot in slots if slot.probe), None)
+    offsets: Any = np.array([slot.place - slot.position for slot in slots], np.int32)
+    wanted = np.zeros(places, bool)
     if first is None:
-        return None
+        return BatchProbes(offsets=offsets, prompt_lengths=np.zeros_like(offsets), wanted=wanted)
     # A slot with no probe has no tokens either, so any probe will do for it.
     call, probes = first.call, [slot.probe or first for slot in slots]
     replay = jax.tree.map(lambda a: np.full((places, *a.shape[1:]), -1, a.dtype), first.replay)
-    wanted = np.zeros(places, bool)
     for slot in slots:
         wanted[slot.place + slot.wanted()] = True
         for name, values in slot.probe.replay.items() if slot.probe else ():
             known = values[slot.position : slot.position + slot.size]
             replay[name][slot.place : slot.place + len(known)] = known
     return BatchProbes(
-        offsets=np.array([slot.place - slot.position for slot in slots], np.int32),
+        offsets=offsets,
         prompt_lengths=np.array([probe.prompt_length for probe in probes], np.int32),
         wanted=wanted,
         recorded=call.recorded,
@@ -52,6 +57,26 @@ def batch_probes(slots: Sequence[SlotWindow], places: int, max_rows: int = 0) ->
         variants=np.stack([probe.variants for probe in probes]) if call.edits.groups else None,
         reduction=call.accumulator.reduction if call.accumulator else None,
     )
+
+
+def with_bans(probes: BatchProbes, config: ModelConfig) -> BatchProbes:
+    """Adds a mask that bans no expert, so that the first real ban needs no new program."""
+    moes = expert_layers(config).values()
+    if probes.rules.banned_experts is not None or not moes:
+        return probes
+    nothing = np.zeros((len(probes.offsets), len(moes), max(moe.experts for moe in moes)), bool)
+    return dataclasses.replace(probes, rules=probes.rules._replace(banned_experts=nothing))
+
+
+def with_routes(probes: BatchProbes, config: ModelConfig) -> BatchProbes:
+    """Records the routes if nothing else is recorded, so that asking for them compiles nothing.
+
+    No place is `wanted` then, so they never leave the device.
+    """
+    moes = expert_layers(config)
+    if probes.recorded or len({moe.routing.top_k for moe in moes.values()}) != 1:
+        return probes
+    return dataclasses.replace(probes, recorded=tuple((name, tuple(moes)) for name in ROUTES))
 
 
 def distribute_rows(slots: Sequence[SlotWindow], buffers: Buffers, is_packed: bool) -> None:

@@ -3,13 +3,14 @@
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 from huggingface_hub import utils as hub
 from tqdm import tqdm
 
-_PATIENCE = 2.0  # Seconds of silence before anything is shown.
+_PATIENCE, _NOTICE_PATIENCE = 2.0, 1.0  # Seconds of silence before a bar or a notice is shown.
 T = TypeVar("T")
 _hidden = threading.Event()
 
@@ -52,13 +53,37 @@ def each(what: str, items: Collection[T], unit: str) -> Iterator[Iterator[T]]:
         yield counted()
 
 
-@contextlib.contextmanager
-def notice(message: str) -> Iterator[None]:
-    """Says what is going on if the block, whose progress cannot be measured, takes long."""
-    timer = threading.Timer(_PATIENCE, tqdm.write, [message], {"file": sys.stderr})
-    if not _hidden.is_set():
-        timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+class Notice:
+    """Says once what is going on, if work whose progress cannot be measured takes over a second."""
+
+    def __init__(self) -> None:
+        self._message, self._due = "", 0.0
+        self._timer: threading.Timer | None = None
+
+    def start(self, message: str) -> None:
+        self._message, self._due = message, time.monotonic() + _NOTICE_PATIENCE
+        self._resume()
+
+    def stop(self) -> None:
+        """Says nothing from now on, as the user is no longer waiting."""
+        if self._timer:
+            self._timer.cancel()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Inside, the user is waiting again for the work that was started."""
+        self._resume()
+        try:
+            yield
+        finally:
+            self.stop()
+
+    def _resume(self) -> None:
+        self.stop()
+        if self._message and not _hidden.is_set():
+            self._timer = threading.Timer(self._due - time.monotonic(), self._say)
+            self._timer.start()
+
+    def _say(self) -> None:
+        message, self._message = self._message, ""
+        tqdm.write(message, file=sys.stderr)

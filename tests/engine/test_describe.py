@@ -8,12 +8,13 @@ import pytest
 
 from moejax.engine.runner import programs
 from moejax.engine.runner.flat_model import FlatModel
-from moejax.engine.runner.inputs import Span, decode_inputs, prefill_inputs
+from moejax.engine.runner.inputs import Span, decode_inputs
 from moejax.loading.describe import describe
 from moejax.loading.options import LoadOptions
 from moejax.loading.plan import ModelPlan, abstract_target
 from moejax_models import presets
 from tests.support import simulate
+from tests.support.compiles import prefill_traces
 
 # For each operation, Triton kernels of which it launches at least one.
 TRITON = {
@@ -38,16 +39,14 @@ def described(text, tokens):
     }
 
 
-def trace(model, tokens):
+def traces(model, tokens):
     """The decode loop for one token, or else prefill."""
     cache = jax.eval_shape(lambda: model.empty_cache(64))
     flat, table = FlatModel.of(model), np.zeros((1, 64), np.int32)
     if tokens > 1:
-        return programs.prefill.jitted.trace(
-            flat, cache, *prefill_inputs([Span([0])], table, tokens)
-        )
+        return prefill_traces(model, cache, [Span([0])], table, tokens)
     state, sampling, stops = decode_inputs([None], model.config.vocab_size)
-    return programs.decode.jitted.trace(flat, cache, state, table, sampling, stops, np.int32(1))
+    return [programs.decode.jitted.trace(flat, cache, state, table, sampling, stops, np.int32(1))]
 
 
 @pytest.mark.parametrize("tokens", [1, 8192])
@@ -68,7 +67,7 @@ def test_it_names_what_is_launched(preset, layer, capability, options, tokens):
         plan = ModelPlan.make(target, None, options, here=False)
         text = describe(preset, plan, {})
         assert not launched
-        jaxpr = str(trace(plan.target.whole, tokens).jaxpr)
+        jaxpr = "".join(str(trace.jaxpr) for trace in traces(plan.target.whole, tokens))
     said = described(text, tokens)
     on_triton = {operation for operation, backend in said if backend == "triton"}
     assert on_triton == {name for name, kernels in TRITON.items() if kernels & launched.keys()}

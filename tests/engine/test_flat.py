@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from moejax.engine.runner.flat_model import FlatModel, Flattener
+from moejax.engine.runner.flat_model import FlatDecoder, Flattener
 from moejax_models import presets
 from moejax_models.context import KernelOptions
 from moejax_models.decoder import Decoder
@@ -42,13 +42,16 @@ def test_a_change_is_seen(model, change):
     flatten = Flattener(model)
     assert flatten() is flatten()
     change(model)
-    got, want = flatten(), FlatModel.of(model)
-    assert got.structure == want.structure
-    assert list(map(id, got.arrays)) == list(map(id, want.arrays))
+    got, want = flatten(), FlatDecoder.of(model)
+    for own, fresh in zip([got.whole, *got.layers], [want.whole, *want.layers], strict=True):
+        assert own.structure == fresh.structure
+        assert list(map(id, own.arrays)) == list(map(id, fresh.arrays))
 
 
 def test_a_users_module_is_read_at_every_call(model):
     model.layers[0].moe.router, flatten = (own := Own()), Flattener(model)
     flatten()
     own.held[0] = new = jnp.ones(1)
-    assert any(array is new for array in flatten().arrays)
+    flat = flatten()
+    assert all(any(array is new for array in one.arrays) for one in (flat.whole, flat.layers[0]))
+    assert [bool(layer.user_code) for layer in flat.layers] == [True, False]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import moejax
-from moejax.engine.runner import programs
+from moejax.engine.runner import prefill, programs
 from moejax_kernels import testing
 from tests.support import tiny
 from tests.support.errors import refused
@@ -199,7 +199,7 @@ def test_nothing_compiles_once_text_streams(lm, caplog):
     def compiled():
         return [r.getMessage() for r in caplog.records if "Compiling" in r.getMessage()]
 
-    for program in (programs.prefill, programs.first_token, programs.decode):
+    for program in (prefill.run_layer, programs.first_token, programs.decode):
         program.jitted.clear_cache()
     counts = []
     with jax.log_compiles(), caplog.at_level(logging.WARNING):

@@ -52,8 +52,9 @@ def test_the_default_cache_takes_what_weights_and_scratch_leave(free, monkeypatc
 def test_a_call_leaves_room_for_its_recording(free):
     plan = limits.Limits(32768, 128, pages=1000, page_bytes=10**7, scratch_bytes=GB, per_call=True)
     free(12 * GB)
-    assert limits.pages_for_call(plan, 128, 0, 1) == 1000
-    assert 5 * GB < limits.pages_for_call(plan, 128, 33 * 10**8, 1) * 10**7 < 7.7 * GB
+    assert limits.pages_for_call(plan, 257, 0, 1) == 1000
+    assert {limits.pages_for_call(plan, pages, 0, 1) for pages in (1, 5, 256)} == {256}
+    assert 5 * GB < limits.pages_for_call(plan, 257, 33 * 10**8, 1) * 10**7 < 7.7 * GB
 
 
 def test_a_small_cache_leaves_its_room_to_what_is_summed(free, monkeypatch):

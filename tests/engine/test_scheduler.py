@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from moejax.engine.request import GenerationRequest
-from moejax.engine.runner import programs
 from moejax.engine.runner.params import SamplingParams
 from moejax.engine.scheduler import Scheduler
 from moejax_models.cache import PAGE_SIZE
 from tests.support import tiny
+from tests.support.compiles import prefilled_chunks
 
 
 def some_requests(rng, count):
@@ -89,17 +89,13 @@ def test_shared_prefixes_and_preemption_change_no_result(monkeypatch):
     """In MiniMax-M3, whose index keys must travel with their pages. The cache has five."""
     lm = tiny.load("m3", cache_bytes=5 * tiny.load("m3").loaded.engine.runner.limits.page_bytes)
     monkeypatch.setattr(lm.loaded.engine.runner, "long_decode", 16)
-    rng, prefill, counts = np.random.default_rng(0), programs.prefill, []
+    rng = np.random.default_rng(0)
     stem = rng.integers(90, size=256).tolist()
     first, second = (stem + rng.integers(90, size=n).tolist() for n in (110, 111))
     generate = functools.partial(lm.generate, max_new_tokens=40, temperature=3.0, ignore_eos=True)
     want = [generate([first, [1]])[0], generate([[1], second])[1]]
 
-    def counted(model, cache, tokens, ragged, probes):
-        counts.append(int(ragged.starts[-1]))
-        return prefill(model, cache, tokens, ragged, probes)
-
-    monkeypatch.setattr(programs, "prefill", counted)
+    counts = prefilled_chunks(monkeypatch, lm)
     for got, alone in zip(generate([first, second]), want, strict=True):
         assert got.token_ids == alone.token_ids
         np.testing.assert_allclose(got.logprobs, alone.logprobs, atol=2e-4)

@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import pytest
 
-from moejax.engine.runner import programs
 from moejax.text import prompts
 from moejax.utils import progress
 from tests.support import tiny
+from tests.support.compiles import prefilled_chunks
 from tests.support.errors import refused
 
 
@@ -23,18 +23,13 @@ def test_a_sum_is_that_of_transformers_logits():
 
 def test_each_context_is_prefilled_once(monkeypatch):
     """Three contexts wait for two slots, and the continuations cross chunks and pages."""
-    lm, rng, counts = tiny.load(max_batch=2), np.random.default_rng(0), []
+    lm, rng = tiny.load(max_batch=2), np.random.default_rng(0)
     monkeypatch.setattr(lm.loaded.engine.runner, "max_chunk", 16)
     contexts = [rng.integers(256, size=n).tolist() for n in (120, 1, 9)]
     sizes = [(0, 30), (1, 1), (0, 1), (2, 2), (1, 20), (0, 3)]
     pairs = [(contexts[i], rng.integers(256, size=n).tolist()) for i, n in sizes]
-    want, prefill = [plain_sum(lm, *pair) for pair in pairs], programs.prefill
-
-    def counted(model, cache, tokens, ragged, probes):
-        counts.append(int(ragged.starts[-1]))
-        return prefill(model, cache, tokens, ragged, probes)
-
-    monkeypatch.setattr(programs, "prefill", counted)
+    want = [plain_sum(lm, *pair) for pair in pairs]
+    counts = prefilled_chunks(monkeypatch, lm)
     np.testing.assert_allclose(lm.score(*zip(*pairs, strict=True)), want, rtol=1e-5)
     assert sum(counts) == 130 + sum(n - 1 for _, n in sizes)
 

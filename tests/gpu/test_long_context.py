@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import moejax
-from moejax.engine.runner import programs
-from moejax.engine.runner.flat_model import FlatModel
-from moejax.engine.runner.inputs import Span, prefill_inputs
+from moejax.engine.runner.inputs import Span
+from tests.support.compiles import prefill_scratch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -17,11 +16,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 def scratch_bytes(lm, context):
     """What one chunk of 8,192 tokens needs besides the weights and the cache."""
     table = np.zeros((1, -(-context // 128)), np.int32)
-    inputs = prefill_inputs([Span([0] * 8192)], table, 128)
-    flat = FlatModel.of(lm.model)
     cache = jax.eval_shape(lambda: lm.model.empty_cache(table.size))
-    program = programs.prefill.jitted.lower(flat, cache, *inputs).compile()
-    return program.memory_analysis().temp_size_in_bytes
+    return prefill_scratch(lm.model, cache, [Span([0] * 8192)], table, 128)
 
 
 def test_a_million_tokens():

@@ -8,13 +8,14 @@ import pytest
 import moejax
 from moejax.engine.runner import programs
 from moejax.engine.runner.flat_model import FlatModel
-from moejax.engine.runner.inputs import Span, decode_inputs, prefill_inputs
+from moejax.engine.runner.inputs import Span, decode_inputs
 from moejax.loading import memory_plan
 from moejax.utils import memory
 from moejax_models import presets
 from moejax_models.context import KernelOptions
 from moejax_models.decoder import Decoder
 from moejax_models.weights.precision import Precision
+from tests.support.compiles import prefill_scratch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -52,13 +53,12 @@ def test_the_scratch_estimate_covers_what_xla_allocates(preset, first_layer, for
     model = Decoder(config, Precision(quantize=format).abstract, options)
     flat, cache = FlatModel.of(model), jax.eval_shape(lambda: model.empty_cache(1024))
     table = np.zeros((128, 256), np.int32)
-    chunk = prefill_inputs([Span([0] * 64)] * 128, table, 1)
     slots, sampling, stops = decode_inputs([None] * 128, config.vocab_size)
-    steps = [
-        programs.prefill.jitted.lower(flat, cache, *chunk),
-        programs.decode.jitted.lower(flat, cache, slots, table, sampling, stops, np.int32(1)),
+    loop = programs.decode.jitted.lower(flat, cache, slots, table, sampling, stops, np.int32(1))
+    needed = [
+        prefill_scratch(model, cache, [Span([0] * 64)] * 128, table, 1),
+        loop.compile().memory_analysis().temp_size_in_bytes,
     ]
-    needed = [step.compile().memory_analysis().temp_size_in_bytes for step in steps]
     estimate = memory_plan.scratch_bytes(config, 128, 32768)
     print(f"\n{preset}, {kernels}: prefill and decode need {needed}; the estimate is {estimate}")
     assert max(needed) <= estimate

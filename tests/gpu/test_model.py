@@ -36,7 +36,7 @@ def forward(model, embeddings, length, cache, pins):
     probes = BatchProbes(
         offsets=zero, prompt_lengths=zero, wanted=wanted, recorded=recorded, replay=pins or {}
     )
-    out, chosen, _ = probed_forward(model, embeddings, batch, cache, probes)
+    out, chosen, _ = probed_forward(model, probes)(embeddings, batch, cache)
     return model.logits(out.hidden[-256:]), chosen, out.cache
 
 

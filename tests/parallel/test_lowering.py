@@ -12,7 +12,7 @@ import pytest
 from moejax import Parallel
 from moejax.engine.runner import programs, spmd
 from moejax.engine.runner.flat_model import FlatModel
-from moejax.engine.runner.inputs import Span, decode_inputs, prefill_inputs
+from moejax.engine.runner.inputs import Span, decode_inputs
 from moejax.loading import placement
 from moejax.loading.abstract_model import AbstractModel
 from moejax_models.context import KernelOptions
@@ -20,6 +20,7 @@ from moejax_models.decoder import Decoder
 from moejax_models.presets import PRESETS
 from moejax_models.weights.precision import Precision
 from tests.support import simulate, small
+from tests.support.compiles import prefill_traces
 
 pytestmark = small.eight_devices
 
@@ -27,7 +28,7 @@ COLLECTIVE = r"\b(all-reduce|all-gather|all-to-all|reduce-scatter|collective-per
 
 
 def traced(config, quantize, parallel, tokens):
-    """The prefill program for `tokens`, or without them the decode loop for a batch of 16."""
+    """The traces of prefill for `tokens`, or without them of the decode loop for a batch of 16."""
     options, mesh = KernelOptions(parallel=parallel), placement.mesh_for(parallel)
     plan = AbstractModel(functools.partial(Decoder, config), Precision(quantize=quantize), options)
     model = plan.make(
@@ -39,11 +40,9 @@ def traced(config, quantize, parallel, tokens):
     cache = jax.eval_shape(lambda m: spmd.new_cache(Decoder.empty_cache, (64,), m), flat)
     cache = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=own), cache)
     if tokens:
-        return programs.prefill.jitted.trace(
-            flat, cache, *prefill_inputs([Span([0])], table[:1], tokens)
-        )
+        return prefill_traces(model, cache, [Span([0])], table[:1], tokens)
     slots, sampling, stops = decode_inputs([None] * 16, config.vocab_size)
-    return programs.decode.jitted.trace(flat, cache, slots, table, sampling, stops, np.int32(1))
+    return [programs.decode.jitted.trace(flat, cache, slots, table, sampling, stops, np.int32(1))]
 
 
 def collectives(jaxpr):
@@ -72,12 +71,13 @@ def test_two_sums_a_layer_and_no_gather_but_of_the_logits(name, quantize, parall
     """Where Triton is installed, the program holds the GPU kernels, compiled for their shards."""
     config, rows = PRESETS[name], tokens or 16
     with simulate.compiled(90) if simulate.AVAILABLE else contextlib.nullcontext():
-        program = traced(config, quantize, parallel, tokens)
-        text = program.lower(lowering_platforms=("cuda",)).as_text()
+        traces = traced(config, quantize, parallel, tokens)
+        distinct = {id(trace.jaxpr): trace for trace in traces}.values()
+        text = "".join(one.lower(lowering_platforms=("cuda",)).as_text() for one in distinct)
     want = {("psum", (rows, config.hidden_size)): 2 * len(config.layers) + 1}  # And the embedding.
     if not tokens:
         want["all_gather", (rows, config.vocab_size // 8)] = 1
-    assert collections.Counter(collectives(program.jaxpr)) == want
+    assert collections.Counter(one for trace in traces for one in collectives(trace.jaxpr)) == want
     assert "mhlo.num_partitions = 8" in text
     if simulate.AVAILABLE:
         assert "top_experts" in text
@@ -86,7 +86,7 @@ def test_two_sums_a_layer_and_no_gather_but_of_the_logits(name, quantize, parall
 
 
 def test_the_compiler_adds_no_collective_and_copies_no_cache():
-    program = traced(small.config("minimax-m3"), "mxfp8", Parallel(tensor=2, expert=4), 0)
+    (program,) = traced(small.config("minimax-m3"), "mxfp8", Parallel(tensor=2, expert=4), 0)
     compiled = program.lower().compile()
     found = collections.Counter(re.findall(COLLECTIVE, compiled.as_text()))
     assert found == {"all-reduce": 5, "all-gather": 1}

@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 
 import moejax
 from moejax import Intervention, Record
-from moejax.engine.runner import programs
+from moejax.engine.runner import prefill
 from moejax.engine.runner.params import SamplingParams
 from moejax.probes import functions
 from moejax.probes.request_probe import Job
@@ -51,14 +51,14 @@ def test_a_patching_sweep_compiles_once(as_array):
             "layers.1.input", lambda x, token: jnp.where(token.position == at, clean[at], x)
         )
 
-    programs.prefill.jitted.clear_cache()
+    prefill.change_input.jitted.clear_cache()
     with compilations() as first:
         traces = [lm.trace(OTHER[:8], record, intervention=patch(0))]
     with compilations() as later:
         traces += [lm.trace(OTHER[:8], record, intervention=patch(at)) for at in range(1, 8)]
     with compilations() as batched:
         together = lm.trace(OTHER[:8], record, intervention=list(map(patch, range(8))))
-    assert (first.count("prefill"), later, batched.count("prefill")) == (1, [], 1)
+    assert (first.count("change_input"), later, batched.count("change_input")) == (1, [], 1)
     for at, both in enumerate(zip(traces, together, strict=True)):
         want = np.where(np.arange(8)[:, None] == at, clean, corrupt)
         for trace in both:

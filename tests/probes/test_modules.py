@@ -10,7 +10,7 @@ from flax import nnx
 
 import moejax
 from moejax import Intervention, Record
-from moejax.engine.runner import programs
+from moejax.engine.runner import prefill
 from moejax_kernels import dequantize, experts, linear, testing
 from tests.support import tiny
 from tests.support.errors import refused
@@ -92,7 +92,7 @@ def test_a_module_sees_the_globals_of_the_moment(monkeypatch):
         monkeypatch.setitem(globals(), "TEMPERATURE", temperature)
         want = with_routers_divided_by(temperature).logits(prompt)
         np.testing.assert_allclose(lm.logits(prompt), want, atol=1e-4)
-        compiled.append(programs.prefill.jitted._cache_size())
+        compiled.append(prefill.run_layer.jitted._cache_size())
     assert np.abs(want - with_routers_divided_by(50).logits(prompt)).max() > 0.01
     assert compiled[0] < compiled[1] == compiled[2]  # What has been compiled once is kept.
 
@@ -220,3 +220,13 @@ def test_rounding_to_fp8_passes_gradients_on(rng):
     one = jax.tree.map(lambda a: a[0], matrices[0])
     got = jax.vjp(lambda x: linear(x, one, activations="fp8", backend="xla"), x)[1](outer)[0]
     assert testing.error(got, outer @ gate[0]) < 1e-5
+
+
+@pytest.mark.parametrize("order", [[1], [1, 0, 1]])
+def test_layers_can_be_dropped_and_repeated(order):
+    """`forward` shares no program with generation."""
+    lm = fresh()
+    lm.model.layers = nnx.List([nnx.clone(lm.model.layers[number]) for number in order])
+    out = lm.generate(PROMPT[:9], max_new_tokens=3, ignore_eos=True)
+    want = jax.nn.log_softmax(lm.model.forward(np.r_[PROMPT[:9], out.token_ids[:-1]])[8:])
+    np.testing.assert_allclose(out.logprobs, want.max(1), atol=1e-4)

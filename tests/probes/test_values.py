@@ -8,12 +8,13 @@ from flax import nnx
 
 import moejax
 from moejax import Intervention, Record
-from moejax.engine.runner import limits, programs
+from moejax.engine.runner import limits
 from moejax.probes import functions, request_probe
 from moejax.probes.positions import Positions
 from moejax_kernels import testing
 from moejax_models.context import OPERATIONS
 from tests.support import drafts, small, tiny
+from tests.support.compiles import prefilled_chunks
 from tests.support.errors import refused
 
 GPU_BACKENDS = ("triton", "mosaic")
@@ -73,10 +74,8 @@ def test_what_may_be_asked_for_covers_every_length(given):
 
 def test_some_positions_of_a_generation_are_those_of_a_whole_trace(monkeypatch):
     """The prompts share a page, which is computed only once, as nothing in it is recorded."""
-    lm, prefilled, real = tiny.load("granite"), [], programs.prefill
-    monkeypatch.setattr(
-        programs, "prefill", lambda *a: prefilled.append(a[3].starts[-1]) or real(*a)
-    )
+    lm = tiny.load("granite")
+    prefilled = prefilled_chunks(monkeypatch, lm)
     prompts, positions = [PROMPT[:140], PROMPT[:145]], [-1, 130, 146]
     record = Record(values="*", positions=positions)
     outs = lm.generate(prompts, max_new_tokens=10, ignore_eos=True, record=record)
@@ -188,7 +187,7 @@ def test_accumulate_sums_what_a_trace_records(monkeypatch):
 def test_a_recording_that_cannot_fit_is_refused_before_the_work(monkeypatch):
     lm = tiny.load("granite")
     monkeypatch.setattr(request_probe, "free_on_host", lambda: 10**8)
-    monkeypatch.setattr(programs, "prefill", None)
+    monkeypatch.setattr(lm.loaded.engine.runner, "prefill", None)
     # Twice 2 layers, 6 heads, 2,000 queries and keys, and 4 bytes.
     with refused("recording attention.pattern needs 384.00 MB, and this machine has 100.00 MB"):
         lm.trace([1] * 2000, Record(values="layers.*.attention.pattern"))

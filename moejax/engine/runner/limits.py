@@ -45,6 +45,13 @@ class Limits:
     def cache_bytes(self) -> int:
         return self.pages * self.page_bytes
 
+    @property
+    def small_pages(self) -> int:
+        """The pages of a light call: those of one whole context, or two for every slot."""
+        if not self.per_call:
+            return self.pages
+        return min(self.pages, max(pages_for(self.max_context), 2 * self.max_batch))
+
 
 @dataclasses.dataclass(frozen=True)
 class RecordingLimits:
@@ -79,11 +86,11 @@ def _round_down(count: int) -> int:
     return 1 << max(count, 1).bit_length() - 1
 
 
-def pages_for_call(limits: Limits, slots: int, recording_bytes: int, devices: int) -> int:
-    """The size of the cache for a call that runs `slots` sequences at once.
+def pages_for_call(limits: Limits, needed: int, recording_bytes: int, devices: int) -> int:
+    """The size of the cache for a call that can fill up to `needed` pages.
 
-    If less memory is free than when the model was loaded, the cache shrinks in large steps, since
-    each size is compiled for.
+    Each size is compiled for, so there are two: a small one that is quick to allocate, and the
+    whole. If less memory is free than when the model was loaded, they shrink in large steps.
     """
     if not limits.per_call:
         return limits.pages
@@ -94,7 +101,7 @@ def pages_for_call(limits: Limits, slots: int, recording_bytes: int, devices: in
             f"{device_name()} has free; record fewer layers, or lower max_batch"
         )
     room = cache_budget(free, _MAX_FRACTION, limits.scratch_bytes)
-    pages = min(limits.pages, slots * pages_for(limits.max_context))
+    pages = limits.small_pages if needed <= limits.small_pages else limits.pages
     while pages > 1 and pages * limits.page_bytes > room:
         pages = pages * 3 // 4
     return agreed_pages(pages, devices)

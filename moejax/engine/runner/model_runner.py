@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from moejax.engine.runner import inputs, programs
+from moejax.engine.runner import compile_cache, inputs, programs
 from moejax.engine.runner.flat_model import Flattener
-from moejax.engine.runner.inputs import SlotState, Span, bucket, decode_inputs, padded
+from moejax.engine.runner.inputs import IDLE, SlotState, Span, bucket, decode_inputs, padded
 from moejax.engine.runner.limits import (
     LOGIT_ROWS,
     MAX_DECODE_STEPS,
@@ -21,17 +21,17 @@ from moejax.engine.runner.limits import (
     pages_for_call,
     recording_limits,
 )
+from moejax.engine.runner.prefill import Prefilled, prefill
+from moejax.engine.runner.program import Program, only_traced
 from moejax.engine.runner.sampling import Samples
 from moejax.engine.runner.spmd import new_cache
-from moejax.probes.capture import BatchProbes
-from moejax.probes.edits import RowEdits, edits_of_rows
+from moejax.probes.capture import BatchProbes, gather_rows
+from moejax.probes.edits import RowEdits
 from moejax.probes.request_probe import RequestProbe
-from moejax.probes.windows import SlotWindow, batch_probes, distribute_rows
-from moejax.utils import progress
+from moejax.probes.windows import SlotWindow, batch_probes, distribute_rows, with_bans, with_routes
 from moejax_kernels.errors import MoejaxError
 from moejax_models.cache import pages_for
 from moejax_models.decoder import Decoder
-from moejax_models.point_names import Point
 
 
 class Sampled(NamedTuple):
@@ -53,12 +53,12 @@ def as_sampled(samples: Samples, index: Any) -> Sampled:
     return Sampled(tokens.tolist(), logprobs.tolist(), tuple(top) or None)
 
 
-class Prefilled(NamedTuple):
-    """A chunk after its prefill.
+class Chunk(NamedTuple):
+    """What the head needs of a chunk after its prefill.
 
     Attributes:
         hidden: the final hidden states [T, hidden].
-        last, last_rows: each slot's last one [B, hidden], and its row [B].
+        last, last_rows: each slot's last one [max_batch, hidden], and its row [slots].
         logit_edits: the edits of the rows' logits, if there are any.
     """
 
@@ -91,7 +91,7 @@ class ModelRunner:
         self._loaded = [weakref.ref(array) for array in jax.tree.leaves(model)]
         self._flat: Any = None
         self._cache: Any = None
-        self._pages, self._compiled = limits.pages, set[str]()
+        self._pages, self._decode_sizes = limits.pages, set[tuple[int, int]]()
         self.recording = RecordingLimits()
 
     @property
@@ -118,12 +118,13 @@ class ModelRunner:
         """Inside, the programs run on the model as it is now."""
         self._flat = self._open()()
         try:
-            yield
+            with compile_cache.keeping():
+                yield
         finally:
             self._flat, self._cache = None, None if self.limits.per_call else self._cache
 
-    def plan_call(self, slots: int, probe: RequestProbe | None, decodes: bool) -> int:
-        """Bounds what one program records, and returns the number of pages that this leaves."""
+    def plan_call(self, slots: int, needed: int, probe: RequestProbe | None, decodes: bool) -> int:
+        """Bounds what one program records, and sizes the cache for up to `needed` pages."""
         self.recording = RecordingLimits()
         if probe and probe.call.recorded:
             sizes = probe.call.row_bytes(self.model.dtype), self.max_chunk
@@ -131,70 +132,85 @@ class ModelRunner:
             is_summed = probe.call.accumulator is not None
             self.recording = recording_limits(self.limits, *sizes, step_rows, is_summed)
         devices = self.model.options.parallel.devices
-        self._pages = pages_for_call(self.limits, slots, self.recording.bytes, devices)
+        self._pages = pages_for_call(self.limits, needed, self.recording.bytes, devices)
         return self._pages
 
     def page_table(self, pages: Sequence[Sequence[int]]) -> np.ndarray:
         return padded(pages, pages_for(self.limits.max_context), 0)
 
-    def prefill(self, spans: Sequence[Span], table: np.ndarray) -> Prefilled:
-        """Puts a chunk of tokens in the cache, and records what their probes ask for."""
-        tokens, batch = inputs.prefill_inputs(spans, table, self.min_chunk)
-        windows = [
-            SlotWindow(span.probe, span.position, int(row), len(span.tokens))
-            for span, row in zip(spans, batch.starts, strict=False)
-        ]
-        rows = min(self._recorded_rows(windows), self.recording.rows)
-        probes = batch_probes(windows, len(tokens), rows if rows < len(tokens) else 0)
-        what = f"prefill for {len(tokens)} tokens, batch {len(spans)}"
-        hidden, last = self._run(what, self._prefill, windows, probes, tokens, batch, spans)
-        edits = self._logit_edits(probes, tokens, spans) if probes else None
-        return Prefilled(hidden, last, np.asarray(batch.starts)[1:] - 1, edits)
+    def prefill(self, spans: Sequence[Span], table: np.ndarray) -> Chunk:
+        """Puts a chunk of tokens in the cache, and records what their probes ask for.
 
-    def sample(self, chunk: Prefilled, slots: Sequence[SlotState | None]) -> list[list[Sampled]]:
+        Idle slots pad the batch to `max_batch`, so that its programs serve any number of prompts.
+        """
+        slots, idle = len(spans), self.limits.max_batch - len(spans)
+        spans, table = [*spans, *[IDLE] * idle], np.pad(table, ((0, idle), (0, 0)))
+        tokens, batch = inputs.prefill_inputs(spans, table, self.min_chunk)
+        starts = np.asarray(batch.starts)
+        windows = [
+            SlotWindow(span.probe, span.position, row, len(span.tokens))
+            for span, row in zip(spans, starts.tolist(), strict=False)
+        ]
+        rows = min(self._recorded_rows(windows[:slots]), self.recording.rows)
+        probes = self._padded(batch_probes(windows, len(tokens), rows if rows < len(tokens) else 0))
+        cache, done = self._prefill(self._take_cache(), tokens, batch, spans, probes)
+        jax.block_until_ready(done.last)
+        self._cache = cache
+        distribute_rows(windows[:slots], done.recorded, is_packed=bool(probes.max_rows))
+        return Chunk(done.output.hidden, done.last, starts[1 : slots + 1] - 1, done.logit_edits)
+
+    def sample(self, chunk: Chunk, slots: Sequence[SlotState | None]) -> list[list[Sampled]]:
         """Samples each slot's first token from the prompt's last hidden state."""
         state, sampling, _ = decode_inputs(slots, self.model.config.vocab_size)
-        edits = edits_of_rows(chunk.logit_edits, chunk.last_rows)
-        samples = programs.first_token(self._flat, chunk.last, edits, sampling, state.num_generated)
+        edits, count = _edits_of(chunk, chunk.last_rows), state.num_generated
+        samples = programs.first_token(self._flat.whole, chunk.last, edits, sampling, count)
         samples = jax.device_get(samples)
         return [[as_sampled(samples, slice(slot, slot + 1))] for slot in range(len(slots))]
+
+    def compile_decode(self, slots: Sequence[SlotState | None], table: np.ndarray) -> None:
+        """Starts to compile the decode loop, if none has this size yet. `decode` waits for that."""
+        size = len(slots), self._pages
+        # The processes of a mesh must compile their programs in the same order.
+        if size not in self._decode_sizes and self._flat.whole.mesh is None:
+            self._decode_sizes.add(size)
+            self._cache = self._take_cache()
+            _, *args = self._decode_inputs(slots, table, 0)
+            program, *models = self._decode_program()
+            with only_traced(Program.start_compiling):
+                program(*models, self._cache, *args)
 
     def decode(
         self, slots: Sequence[SlotState | None], table: np.ndarray, steps: int
     ) -> list[list[Sampled]]:
         """Runs the decode loop, which blocks this thread until it ends."""
-        state, sampling, stops = decode_inputs(slots, self.model.config.vocab_size)
         steps = min(steps, self.recording.steps)
-        places, most = self.recording.steps * self.tokens_per_step, steps * self.tokens_per_step
-        windows = [
-            SlotWindow(slot.probe if slot else None, int(length) - 1, number * places, most)
-            for number, (slot, length) in enumerate(zip(slots, state.length, strict=True))
-        ]
-        what, args = f"the decode loop for batch {len(slots)}", (state, table, sampling, stops)
-        probes = batch_probes(windows, places * len(slots))
-        (results,) = self._run(what, self._decode, windows, probes, *args, np.int32(steps))
+        windows, *args = self._decode_inputs(slots, table, steps)
+        program, *models = self._decode_program()
+        cache, results, buffers = program(*models, self._take_cache(), *args)
         results = jax.tree.map(lambda array: array[:steps], jax.device_get(results))
+        self._cache = cache
+        distribute_rows(windows, buffers, is_packed=False)
         return [self._sampled(results, number) if slot else [] for number, slot in enumerate(slots)]
 
-    def logits(self, chunk: Prefilled, count: int) -> np.ndarray:
+    def logits(self, chunk: Chunk, count: int) -> np.ndarray:
         """The float32 logits [count, vocabulary] of a chunk's first rows."""
         return self._in_host_array(
-            count, lambda rows: programs.logits(self._flat, *_gather(chunk, rows))
+            count, lambda rows: programs.logits(self._flat.whole, *_gather(chunk, rows))
         )
 
     def unembed(self, residual: np.ndarray) -> np.ndarray:
         """A residual stream [T, hidden] -> float32 logits [T, vocabulary]."""
         x = residual.astype(self.model.dtype)
-        return self._in_host_array(len(x), lambda rows: programs.unembed(self._flat, x[rows]))
+        return self._in_host_array(len(x), lambda rows: programs.unembed(self._flat.whole, x[rows]))
 
     def token_logprobs(
-        self, chunk: Prefilled, rows: np.ndarray, tokens: np.ndarray
+        self, chunk: Chunk, rows: np.ndarray, tokens: np.ndarray
     ) -> tuple[list[float], list[bool]]:
         """Each token's log-probability after its row of a chunk, and whether it is the argmax."""
         logprobs, greedy = np.empty(len(rows), np.float32), np.empty(len(rows), bool)
         for part, some in _in_batches(rows):
             targets = np.resize(tokens[part], len(some))
-            results = programs.token_logprobs(self._flat, *_gather(chunk, some), targets)
+            results = programs.token_logprobs(self._flat.whole, *_gather(chunk, some), targets)
             logprobs[part], greedy[part] = (a[: len(rows[part])] for a in jax.device_get(results))
         return logprobs.tolist(), greedy.tolist()
 
@@ -213,54 +229,63 @@ class ModelRunner:
             return 2**30
         return next(rows for n in itertools.count() if (rows := 16 * 8**n) >= wanted)
 
-    def _logit_edits(
-        self, probes: BatchProbes, tokens: Any, spans: Sequence[Span]
-    ) -> RowEdits | None:
-        """The edits of a chunk's logits, for the programs that apply the head."""
-        lengths = [len(span.tokens) for span in spans]
-        slots = np.repeat(np.arange(len(spans), dtype=np.int32), lengths)
-        positions = np.arange(len(slots), dtype=np.int32) - probes.offsets[slots]
-        described = probes.tokens(tokens[: len(slots)], slots, positions)
-        return probes.edits_at(Point(len(self.model.config.layers), "logits"), slots, described)
+    def _decode_inputs(
+        self, slots: Sequence[SlotState | None], table: np.ndarray, steps: int
+    ) -> tuple[Any, ...]:
+        """The slots' windows, and then the decode loop's arguments that follow the cache."""
+        state, sampling, stops = decode_inputs(slots, self.model.config.vocab_size)
+        places, most = self.recording.steps * self.tokens_per_step, steps * self.tokens_per_step
+        windows = [
+            SlotWindow(slot.probe if slot else None, int(length) - 1, number * places, most)
+            for number, (slot, length) in enumerate(zip(slots, state.length, strict=True))
+        ]
+        probes = self._padded(batch_probes(windows, places * len(slots)), with_routes)
+        return windows, state, table, sampling, stops, np.int32(steps), probes
+
+    def _padded(self, probes: BatchProbes, *more: Callable[..., BatchProbes]) -> BatchProbes:
+        """Adds what is cheap enough to be in every program. A changed model may not support it."""
+        for add in (with_bans, *more) if self._flat.is_stock else ():
+            probes = add(probes, self._flat.config)
+        return probes
 
     def _open(self) -> Flattener:
         if self._flatten is None:
             raise MoejaxError("this model is closed; load it again")
         return self._flatten
 
-    def _run(
-        self, what: str, program: Callable[..., Any], windows: list[SlotWindow],
-        probes: BatchProbes | None, *args: Any,
-    ) -> list[Any]:  # fmt: skip
-        """Calls a program that consumes the cache. If it fails, the next call makes a new cache."""
+    def _take_cache(self) -> Any:
+        """The cache, for a program to consume. If that fails, the next call makes a new one."""
         cache, self._cache = self._cache or self._new_cache(), None
-        is_new = what not in self._compiled
-        with progress.notice(f"Compiling {what}...") if is_new else contextlib.nullcontext():
-            cache, *results, buffers = program(cache, *args, probes)
-        self._compiled.add(what)
-        jax.block_until_ready(results)
-        self._cache = cache
-        distribute_rows(windows, buffers, is_packed=bool(probes and probes.max_rows))
-        return results
+        return cache
 
     # A `SpeculativeRunner` overrides the rest.
 
     def _new_cache(self) -> Any:
-        return new_cache(Decoder.empty_cache, (self._pages,), self._flat)
+        return new_cache(Decoder.empty_cache, (self._pages,), self._flat.whole)
 
-    def _prefill(self, cache: Any, tokens: Any, batch: Any, spans: Any, probes: Any) -> Any:
-        return programs.prefill(self._flat, cache, tokens, batch, probes)
+    def _prefill(
+        self, cache: Any, tokens: Any, batch: Any, spans: Sequence[Span], probes: BatchProbes
+    ) -> tuple[Any, Prefilled]:
+        done = prefill(self._flat, cache, tokens, batch, probes)
+        return done.output.cache, done
 
-    def _decode(self, cache: Any, *args: Any) -> Any:
-        return programs.decode(self._flat, cache, *args)
+    def _decode_program(self) -> tuple[Any, ...]:
+        """The decode loop, and the models that are its first arguments."""
+        return programs.decode, self._flat.whole
 
     def _sampled(self, results: Any, slot: int) -> list[Sampled]:
         return [as_sampled(results, (slice(None), slot))]
 
 
-def _gather(chunk: Prefilled, rows: np.ndarray) -> tuple[jax.Array, RowEdits | None]:
+def _gather(chunk: Chunk, rows: np.ndarray) -> tuple[jax.Array, RowEdits | None]:
     """Some rows' final hidden states, and the edits of their logits."""
-    return programs.gather_rows(chunk.hidden, rows), edits_of_rows(chunk.logit_edits, rows)
+    return gather_rows(chunk.hidden, rows), _edits_of(chunk, rows)
+
+
+def _edits_of(chunk: Chunk, rows: np.ndarray) -> RowEdits | None:
+    if (edits := chunk.logit_edits) is None:
+        return None
+    return RowEdits(edits.groups, *gather_rows((edits.variants, edits.tokens), rows))
 
 
 def _in_batches(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:

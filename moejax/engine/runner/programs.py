@@ -1,5 +1,6 @@
-"""The compiled programs. They take the model's arrays as arguments and write the cache in place."""
+"""The compiled programs of the head and of the decode loop, which writes the cache in place."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,8 +9,8 @@ from jax import lax
 
 from moejax.engine.runner.inputs import DecodeState
 from moejax.engine.runner.limits import MAX_DECODE_STEPS
+from moejax.engine.runner.program import program
 from moejax.engine.runner.sampling import Samples, Sampling, after_tokens, logprobs_of, sample
-from moejax.engine.runner.spmd import Program
 from moejax.probes.capture import (
     BatchProbes,
     Buffers,
@@ -24,45 +25,32 @@ from moejax_models.cache import Cache
 from moejax_models.decoder import Decoder
 
 
-@Program
-def prefill(
-    model: Decoder, cache: Cache, tokens: jax.Array, batch: RaggedBatch,
-    probes: BatchProbes | None = None,
-) -> tuple[Cache, jax.Array, jax.Array, Buffers]:  # fmt: skip
-    """Puts a chunk of prompt tokens [T] in the cache.
-
-    It also returns their final hidden states [T, hidden], each sequence's last one [B, hidden], and
-    what was recorded.
-    """
-    output, recorded, _ = probed_forward(model, tokens, batch, cache, probes)
-    return output.cache, output.hidden, output.hidden[batch.starts[1:] - 1], recorded
-
-
-@Program
+@program(lambda num_generated, **_: f"sampling for batch {len(num_generated)}")
 def first_token(
     model: Decoder, hidden: jax.Array, edits: RowEdits | None, sampling: Sampling,
     num_generated: jax.Array,
 ) -> Samples:  # fmt: skip
-    """Samples a token [B] from each prompt's last hidden state [B, hidden].
+    """Samples a token [B] from each prompt's last hidden state, the first B rows of `hidden`.
 
     `num_generated` [B] counts the tokens that each sequence generated before it was preempted.
     """
-    return sample(edited_logits(model, hidden, edits), sampling, num_generated)
+    scores = edited_logits(model, hidden[: len(num_generated)], edits)
+    return sample(scores, sampling, num_generated)
 
 
-@Program
+@program(lambda hidden, **_: f"the head for {len(hidden)} tokens")
 def logits(model: Decoder, hidden: jax.Array, edits: RowEdits | None) -> jax.Array:
     """Final hidden states [T, hidden] -> logits [T, vocabulary]."""
     return edited_logits(model, hidden, edits)
 
 
-@Program
+@program(lambda residual, **_: f"the logit lens for {len(residual)} tokens")
 def unembed(model: Decoder, residual: jax.Array) -> jax.Array:
     """A residual stream [T, hidden] -> logits [T, vocabulary]."""
     return model.unembed(residual)
 
 
-@Program
+@program(lambda tokens, **_: f"scoring for {len(tokens)} tokens")
 def token_logprobs(
     model: Decoder, hidden: jax.Array, edits: RowEdits | None, tokens: jax.Array
 ) -> tuple[jax.Array, ...]:
@@ -71,13 +59,7 @@ def token_logprobs(
     return logprobs_of(tokens, scores), scores.argmax(1) == tokens
 
 
-@jax.jit
-def gather_rows(hidden: jax.Array, rows: jax.Array) -> jax.Array:
-    """A program of its own, so that the head is not compiled again for every size of chunk."""
-    return hidden[rows]
-
-
-@Program
+@program(lambda page_table, **_: f"the decode loop for batch {len(page_table)}")
 def decode(
     model: Decoder,
     cache: Cache,
@@ -95,6 +77,11 @@ def decode(
     slot's entries after its last mean nothing; and what was recorded, by place in the window.
     """
     width = len(state.last_token)
+    forward = probed_forward(model, probes and dataclasses.replace(probes, rows_are_slots=True))
+
+    def batch_of(state: DecodeState) -> RaggedBatch:
+        starts, lengths = jnp.arange(width + 1, dtype=jnp.int32), state.length
+        return RaggedBatch(starts, lengths * (state.remaining > 0), page_table, max_query_len=1)
 
     def is_unfinished(carry: Any) -> jax.Array:
         step, state, *_ = carry
@@ -102,9 +89,8 @@ def decode(
 
     def decode_step(carry: Any) -> Any:
         step, state, penalties, cache, history, buffers = carry
-        is_active, starts = state.remaining > 0, jnp.arange(width + 1, dtype=jnp.int32)
-        batch = RaggedBatch(starts, state.length * is_active, page_table, max_query_len=1)
-        output, recorded, edits = probed_forward(model, state.last_token, batch, cache, probes)
+        is_active, batch = state.remaining > 0, batch_of(state)
+        output, recorded, edits = forward(state.last_token, batch, cache)
         scores = edited_logits(model, output.hidden, edits)
         new = sample(scores, sampling.with_penalties(penalties), state.num_generated)
         continues = is_active & (new.tokens[:, None] != stop_tokens).all(1)
@@ -119,6 +105,6 @@ def decode(
         )
 
     history = Samples.zeros((MAX_DECODE_STEPS, width), sampling.top_logprobs)
-    buffers = empty_buffers(model, cache, probes)
+    buffers = empty_buffers(probes, lambda: forward(state.last_token, batch_of(state), cache))
     start = jnp.int32(0), state, sampling.penalties, cache, history, buffers
     return lax.while_loop(is_unfinished, decode_step, start)[3:]

@@ -9,6 +9,7 @@ length, where nothing reads them and later tokens overwrite them.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +18,13 @@ import numpy as np
 from jax import lax
 
 from moejax.engine.runner.flat_model import FlatModel
-from moejax.engine.runner.inputs import DecodeState
+from moejax.engine.runner.inputs import DecodeState, Span
 from moejax.engine.runner.limits import MAX_DECODE_STEPS, Limits
 from moejax.engine.runner.model_runner import ModelRunner, Sampled
+from moejax.engine.runner.prefill import Prefilled, prefill
+from moejax.engine.runner.program import program
 from moejax.engine.runner.sampling import Samples, Sampling, after_tokens, sample
-from moejax.engine.runner.spmd import Program, new_cache
+from moejax.engine.runner.spmd import new_cache
 from moejax.probes.capture import (
     BatchProbes,
     Buffers,
@@ -33,7 +36,7 @@ from moejax.probes.capture import (
 from moejax_kernels import RaggedBatch
 from moejax_kernels.paging import locate
 from moejax_models.cache import Cache
-from moejax_models.decoder import Decoder
+from moejax_models.decoder import Decoder, Output
 from moejax_models.eagle import Draft
 
 
@@ -53,14 +56,21 @@ class SpeculativeRunner(ModelRunner):
 
     def _new_cache(self) -> Any:
         sizes = self._pages, self.limits.max_batch, self.tokens_per_step
-        return new_cache(_empty_caches, sizes, self._flat, self._flat_draft)
+        return new_cache(_empty_caches, sizes, self._flat.whole, self._flat_draft)
 
-    def _prefill(self, cache: Any, tokens: Any, batch: Any, spans: Any, probes: Any) -> Any:
+    def _prefill(
+        self, cache: Any, tokens: Any, batch: Any, spans: Sequence[Span], probes: BatchProbes
+    ) -> tuple[Any, Prefilled]:
+        done = prefill(
+            self._flat, cache.target, tokens, batch, probes, self.draft.draft_config.taps
+        )
         next_tokens = np.array([span.next_token or 0 for span in spans], np.int32)
-        return prefill(self._flat, self._flat_draft, cache, tokens, batch, next_tokens, probes)
+        chunk = done.output._replace(cache=()), tokens, batch, next_tokens
+        (own,) = prefill_draft(self._flat.whole, self._flat_draft, cache[1:], *chunk)
+        return jax.block_until_ready(Caches(done.output.cache, *own)), done
 
-    def _decode(self, cache: Any, *args: Any) -> Any:
-        return decode(self._flat, self._flat_draft, cache, *args)
+    def _decode_program(self) -> tuple[Any, ...]:
+        return decode, self._flat.whole, self._flat_draft
 
     def _sampled(self, results: "Round", slot: int) -> list[Sampled]:
         (tokens, logprobs, *top), *counts = jax.tree.map(lambda array: array[:, slot], results)
@@ -108,29 +118,29 @@ def _empty_caches(model: Decoder, draft: Draft, pages: int, slots: int, span: in
     return Caches(model.empty_cache(pages), draft.empty_cache(pages), backlog)
 
 
-@Program
-def prefill(
-    model: Decoder, draft: Draft, cache: Caches, tokens: jax.Array, batch: RaggedBatch,
-    next_tokens: jax.Array, probes: BatchProbes | None = None,
-) -> tuple[Caches, jax.Array, jax.Array, Buffers]:  # fmt: skip
-    """`programs.prefill` for both models. `next_tokens` [B] has the token after each span.
+@program(lambda tokens, **_: f"the draft's prefill for {len(tokens)} tokens")
+def prefill_draft(
+    model: Decoder, draft: Draft, cache: tuple[Cache, Backlog], target: Output, tokens: jax.Array,
+    batch: RaggedBatch, next_tokens: jax.Array,
+) -> tuple[tuple[Cache, Backlog]]:  # fmt: skip
+    """Follows the `target`'s prefill of a chunk. `next_tokens` [B] has the token after each span.
 
     At a prompt's end that token is not known yet, so the first round runs the position again.
     """
-    output, recorded, _ = probed_forward(model, tokens, batch, cache.target, probes)
-    features, last, is_active = draft.features(output), batch.starts[1:] - 1, batch.lengths > 0
+    features, last, is_active = draft.features(target), batch.starts[1:] - 1, batch.lengths > 0
     ends = jnp.where(is_active, last, len(tokens))
     shifted = jnp.roll(tokens, -1).at[ends].set(next_tokens, mode="drop")
-    _, draft_cache = draft(model, shifted, features, batch, cache.draft)
-    slots = jnp.where(is_active, jnp.arange(len(last)), len(cache.backlog.size))
-    backlog = cache.backlog._replace(
-        features=cache.backlog.features.at[slots, 0].set(features[last], mode="drop"),
-        size=cache.backlog.size.at[slots].set(1, mode="drop"),
+    draft_cache, backlog = cache
+    _, draft_cache = draft(model, shifted, features, batch, draft_cache)
+    slots = jnp.where(is_active, jnp.arange(len(last)), len(backlog.size))
+    backlog = backlog._replace(
+        features=backlog.features.at[slots, 0].set(features[last], mode="drop"),
+        size=backlog.size.at[slots].set(1, mode="drop"),
     )
-    return Caches(output.cache, draft_cache, backlog), output.hidden, output.hidden[last], recorded
+    return ((draft_cache, backlog),)
 
 
-@Program
+@program(lambda page_table, **_: f"the decode loop with the draft for batch {len(page_table)}")
 def decode(
     model: Decoder, draft: Draft, cache: Caches, state: DecodeState, page_table: jax.Array,
     sampling: Sampling, stop_tokens: jax.Array, rounds: jax.Array,
@@ -138,6 +148,7 @@ def decode(
 ) -> tuple[Caches, Round, Buffers]:  # fmt: skip
     """`programs.decode` by rounds, which it returns stacked: [MAX_DECODE_STEPS, ...]."""
     width, span = len(state.last_token), cache.backlog.tokens.shape[1]
+    forward = probed_forward(model, probes)
 
     def is_unfinished(carry: Any) -> jax.Array:
         number, state, *_ = carry
@@ -154,7 +165,7 @@ def decode(
             (drafted + 1) * is_active, state.length + drafted, page_table, span
         )
         inputs = jnp.concatenate([state.last_token[:, None], proposed], 1)[slot, offset]
-        output, recorded, edits = probed_forward(model, inputs, batch, cache.target, probes)
+        output, recorded, edits = forward(inputs, batch, cache.target)
         index, by_row = jnp.arange(span), jax.tree.map(lambda setting: setting[slot], now)
         # A row's penalties count the draft tokens up to its own.
         earlier = after_tokens(by_row.penalties, proposed[slot], index[:-1] < offset[:, None])
@@ -183,7 +194,8 @@ def decode(
 
     counts = jnp.zeros((MAX_DECODE_STEPS, width), jnp.int32)
     history = Round(Samples.zeros((*counts.shape, span), sampling.top_logprobs), counts, counts)
-    buffers = empty_buffers(model, cache.target, probes)
+    batch, slot, _ = _pack(state.remaining, state.length, page_table, span)  # Only shapes count.
+    buffers = empty_buffers(probes, lambda: forward(slot, batch, cache.target))
     start = jnp.int32(0), state, sampling.penalties, cache, history, buffers
     return lax.while_loop(is_unfinished, run_round, start)[3:]
 
