@@ -61,7 +61,11 @@ _POLICY = {
     "top blocks": [Ranking(_TRITON, "it needs no sort")],
     "token scoring": [Ranking(_TRITON, "it sums the heads in registers")],
     "top tokens": [Ranking(_TRITON, "it needs no sort")],
-    "sparse latent attention": [Ranking(_TRITON, "it reads the chosen tokens in place")],
+    # The size is as for latent attention. Mosaic comes second until its gather has run on a GPU.
+    "sparse latent attention": [
+        Ranking(_TRITON, "it reads the chosen tokens in place", 0),
+        Ranking(_TRITON_FIRST, "it reads the chosen tokens in place"),
+    ],
     "routing": [Ranking(_TRITON, "it needs one launch and no sort")],
     "convolution": [Ranking(_TRITON, "it needs fewer launches")],
     "delta rule": [Ranking(_TRITON, "it keeps the memory in registers")],

@@ -69,6 +69,7 @@ BUILDS = [
         ("granite-1b-a400m", 0, None),
         ("granite-1b-a400m", 0, "int4"),
         ("deepseek-v3", 3, "fp8-block"),
+        ("deepseek-v3.2", 3, "fp8-block"),
         ("minimax-m3", 3, "folded mxfp8"),
         ("minimax-m3", 3, "mxfp8"),
         ("gpt-oss-20b", 0, "mxfp4"),

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 import moejax_kernels as kernels
-from moejax_kernels import testing
+from moejax_kernels import devices, testing
 from moejax_kernels.ops.add_norm import add_norm
 from moejax_kernels.ops.add_norm import reference as norm_reference
 from moejax_kernels.ops.attention import reference as attention_reference
@@ -27,6 +27,8 @@ from moejax_kernels.ops.qk_rope import HeadGroup, RopeAngles, qk_rope
 from moejax_kernels.ops.qk_rope import reference as heads_reference
 from moejax_kernels.ops.routing import reference as routing_reference
 from moejax_kernels.ops.sparse_attention import reference as sparse_reference
+from moejax_kernels.ops.sparse_mla import reference as sparse_latent_reference
+from moejax_kernels.ops.token_select import reference as token_reference
 from moejax_kernels.quantization.folding import fold_scales
 from moejax_kernels.quantization.formats import Weight
 from moejax_models.cache import PAGE_SIZE
@@ -69,6 +71,8 @@ def cases() -> Iterator[tuple[str, Callable[[Generator], Case]]]:
         yield f"block selection, {phase}", bind(_block_selection, phase)
         yield f"sparse attention, {phase}", bind(_sparse_attention, phase, False)
         yield f"sparse attention, {phase}, FP8 cache", bind(_sparse_attention, phase, True)
+        yield f"token selection, {phase}", bind(_token_selection, phase)
+        yield f"sparse latent attention, {phase}", bind(_sparse_latent_attention, phase, "auto")
         yield f"causal convolution, {phase}", bind(_convolution, phase)
         yield f"delta rule, {phase}", bind(_delta_rule, phase)
     yield "attention, decode, heads of 256", bind(_attention, "decode", False, width=256)
@@ -86,6 +90,8 @@ def cases() -> Iterator[tuple[str, Callable[[Generator], Case]]]:
     }
     for name, forward in forwards.items():
         yield f"{name}, backward", bind(_backward, forward)
+    if devices.machine_obstacle("mosaic") is None:  # `auto` never picks this kernel.
+        yield "sparse latent attention, Mosaic", bind(_sparse_latent_attention, "prefill", "mosaic")
 
 
 def _backward(forward: Callable[[Generator], Case], rng: Generator) -> Case:
@@ -285,6 +291,42 @@ def _block_selection(phase: str, rng: Generator) -> Case:
             expected[row, head, : len(blocks)] = blocks
     run = functools.partial(kernels.select_blocks, selection=rule)
     return Case(run, (q, testing.paged(keys, batch, PAGE_SIZE), batch), expected, 0.0)
+
+
+def _token_selection(phase: str, rng: Generator) -> Case:
+    """The inputs are small integers, so every score is exact and the tokens must match."""
+    counts, lengths = _PHASES[phase]
+    batch = testing.ragged_batch(rng, counts, lengths, PAGE_SIZE)
+    q = rng.integers(-4, 5, (sum(counts), 64, 128)).astype(jnp.bfloat16)
+    weights = rng.integers(-4, 5, q.shape[:2]).astype(np.float32)
+    keys = [rng.integers(-4, 5, (length, 1, 128)).astype(jnp.bfloat16) for length in lengths]
+    expected = np.empty((len(q), 100), np.int32)
+    for row, sequence, position in testing.rows(counts, lengths):
+        seen = keys[sequence][: position + 1, 0]
+        scores = token_reference.token_scores(q[row], weights[row], seen)
+        expected[row] = token_reference.top_tokens(scores, 100)
+    run = functools.partial(kernels.select_tokens, top_k=100)
+    return Case(run, (q, weights, testing.paged(keys, batch, PAGE_SIZE), batch), expected, 0.0)
+
+
+def _sparse_latent_attention(phase: str, backend: str, rng: Generator) -> Case:
+    """Each query gets 300 random positions, of which those after its own are empty."""
+    counts, lengths = _PHASES[phase]
+    batch = testing.ragged_batch(rng, counts, lengths, PAGE_SIZE)
+    q_latent, q_rope = (testing.normal(rng, (sum(counts), 64, n), "bfloat16") for n in (512, 64))
+    parts = [[testing.normal(rng, (n, 1, d), "bfloat16") for n in lengths] for d in (64, 512)]
+    cache = kernels.KVCache(
+        testing.paged(parts[0], batch, PAGE_SIZE), testing.paged(parts[1], batch, PAGE_SIZE)
+    )
+    tokens = np.argsort(rng.random((len(q_latent), max(lengths))))[:, :300].astype(np.int32)
+    expected = np.empty(q_latent.shape, np.float32)
+    for row, sequence, position in testing.rows(counts, lengths):
+        keys, latents = (part[sequence][: position + 1, 0] for part in parts)
+        expected[row] = sparse_latent_reference.attend(
+            q_latent[row], q_rope[row], keys, latents, tokens[row], 0.05
+        )
+    run = functools.partial(kernels.sparse_latent_attention, scale=0.05, backend=backend)
+    return Case(run, (q_latent, q_rope, cache, batch, tokens), expected, _ATTENTION_BOUND)
 
 
 def _sparse_attention(phase: str, fp8: bool, rng: Generator) -> Case:

@@ -10,7 +10,7 @@ from moejax_checkpoints.huggingface import families
 from moejax_kernels import testing
 from moejax_models import presets
 from tests.checkpoints.test_families import OPTIONS
-from tests.support import tiny
+from tests.support import small, tiny
 from tests.support.errors import refused
 
 DEEPSEEK, GLM = NAMES = "token-sparse/deepseek_v32", "token-sparse/glm_moe_dsa"
@@ -61,6 +61,19 @@ def test_another_number_of_tokens_is_another_model(name, top_blocks, key):
     lm, want = tiny.load(name, top_blocks=top_blocks), tiny.expected(name)
     assert worst(lm, want) > 0.1
     assert testing.error(lm.logits(whole(want))[-8:], want[key]) < 1e-4
+
+
+@pytest.mark.slow
+@small.eight_devices
+def test_a_save_on_a_mesh(tmp_path):
+    tiny.load(GLM).save(tmp_path)
+    lm = moejax.load(tmp_path, parallel=moejax.Parallel(tensor=2, expert=2), **OPTIONS)
+    want, record = tiny.expected(GLM), moejax.Record(blocks=True, values="logits")
+    assert lm.model.config == tiny.load(GLM).model.config
+    out = lm.generate(want["prompt"], max_new_tokens=12, ignore_eos=True, record=record)
+    assert out.token_ids == want["greedy"].tolist()
+    assert max(map(testing.error, out.trace.values["logits"], want["logits"])) < 1e-4
+    assert set(out.trace.blocks[2][-1, 0]) == set(want["chosen_2"][-2])
 
 
 @pytest.mark.slow

@@ -87,6 +87,7 @@ def test_the_checks_launch_every_kernel():
     assert wanted - set(launched) == set()
     on_mosaic = {choice.operation for choice in choices if choice.backend == "mosaic"}
     attention = {"attention", "latent attention", "latent prefill", "sparse attention"}
+    attention |= {"sparse latent attention"}
     assert on_mosaic == {"experts", "linear", "block scoring", *attention}
 
 

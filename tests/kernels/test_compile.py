@@ -18,7 +18,9 @@ from moejax_kernels import (
     paged_attention,
     route,
     select_blocks,
+    select_tokens,
     sparse_attention,
+    sparse_latent_attention,
 )
 from moejax_kernels.quantization import formats
 from moejax_models import presets
@@ -199,6 +201,23 @@ def test_sparse_attention(capability, tokens, name):
     built = build(capability, layer, *queries, *caches, batch)
     attend = "attend_query" if tokens == 1 else "attend_blocks"
     assert built >= ({"mosaic"} if name == "mosaic" else {"score_blocks", "keep_best", attend})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "sequences", "name"), [(8192, 1, "triton"), (32, 32, "triton"), (8192, 1, "mosaic")]
+)
+def test_token_sparse_attention(tokens, sequences, name):
+    def layer(index, queries, cache, batch):
+        chosen = select_tokens(*index, batch, 2048)
+        return sparse_latent_attention(*queries, cache, batch, chosen, scale=0.1, backend=name)
+
+    shapes = [(sequences + 1,), (sequences,), (sequences, 256)]
+    batch = RaggedBatch(*(shaped(*shape, dtype=jnp.int32) for shape in shapes))
+    index = shaped(tokens, 64, 128), shaped(tokens, 64, dtype=jnp.float32), shaped(512, 1, 128, 128)
+    cache = KVCache(*(shaped(512, 1, 128, n) for n in (64, 512)))
+    built = build(90, layer, index, [shaped(tokens, 128, n) for n in (512, 64)], cache, batch)
+    attend = "mosaic" if name == "mosaic" else "attend_tokens"
+    assert built >= {"score_tokens", "keep_best_tokens", attend}
 
 
 def test_the_search_for_overwritten_operands_finds_one():

@@ -1,5 +1,6 @@
 """Token scoring, top-k and sparse latent attention, against their NumPy references."""
 
+import contextlib
 import functools
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 from moejax_kernels import (
     KVCache,
     RaggedBatch,
+    dispatch,
     select_tokens,
     sparse_latent_attention,
     testing,
@@ -19,10 +21,11 @@ from moejax_kernels import (
 from moejax_kernels.ops import token_select
 from moejax_kernels.ops.sparse_mla import reference as attention_reference
 from moejax_kernels.ops.token_select import reference
+from tests.support import simulate
 from tests.support.errors import refused
 
 GPU_BACKENDS = ["triton"]
-PAGE, PADDING = 32, 2
+PAGE, PADDING = 64, 2
 # The new tokens and the lengths of some sequences, one of which is idle.
 PHASES = {"decode": ([1, 0, 1], [150, 0, 7]), "prefill": ([9, 0, 4], [100, 0, 4])}
 
@@ -95,10 +98,10 @@ def attention_inputs(rng, phase, heads, dtype="bfloat16", fp8=False):
     counts, lengths = PHASES[phase]
     batch, rows = testing.ragged_batch(rng, counts, lengths, PAGE), sum(counts) + PADDING
     stored, scales = ("float8_e4m3fn", (0.7, 3.0)) if fp8 else (dtype, (1, 1))
-    parts = [[testing.normal(rng, (n, 1, width), stored) for n in lengths] for width in (16, 64)]
+    parts = [[testing.normal(rng, (n, 1, width), stored) for n in lengths] for width in (64, 128)]
     pages = (testing.paged(part, batch, PAGE) for part in parts)
     cache = KVCache(*pages, jnp.array(scales) if fp8 else None)
-    q_latent, q_rope = (testing.normal(rng, (rows, heads, width), dtype) for width in (64, 16))
+    q_latent, q_rope = (testing.normal(rng, (rows, heads, width), dtype) for width in (128, 64))
     tokens = np.int32([rng.permutation(160)[:140] - 5 for _ in range(rows)])
     tokens[-PADDING - 1] = -1
     want = np.zeros(q_latent.shape, np.float32)
@@ -119,6 +122,20 @@ def test_attention(rng, backend, phase, heads, fp8):
     got = jax.jit(functools.partial(sparse_latent_attention, scale=0.1, backend=backend))(*inputs)
     assert testing.error(got, want) < 5e-3  # Rounding the output to bfloat16 costs 1.7e-3.
     assert not np.asarray(got[-PADDING - 1 :]).any()
+
+
+@pytest.mark.parametrize("place", ["interpreted", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("phase", "heads"), [("decode", 128), ("prefill", 64)])
+def test_attention_on_mosaic(rng, phase, heads, place, capfd):
+    inputs, want = attention_inputs(rng, phase, heads)
+    attend = functools.partial(sparse_latent_attention, scale=0.1, backend="mosaic")
+    machine = simulate.interpreted() if place == "interpreted" else contextlib.nullcontext()
+    with machine, dispatch.recording() as choices:
+        got = np.asarray(jax.jit(attend)(*inputs))
+    assert [choice.backend for choice in choices] == ["mosaic"]
+    assert "RACE DETECTED" not in capfd.readouterr().out
+    assert testing.error(got, want) < 5e-3
+    assert not got[-PADDING - 1 :].any()
 
 
 def test_attention_in_float32(rng):

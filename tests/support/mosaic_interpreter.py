@@ -55,6 +55,12 @@ def gather_rows(source, column, rows, count, slots, barriers, slot):
     plgpu.barrier_arrive(barriers.at[slot])
 
 
+def gather_whole_rows(source, rows, slots, barriers, slot):
+    slots[slot] = jnp.where(rows[...][:, None] >= 0, source[...][rows[...]], 0)
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(barriers.at[slot])
+
+
 @contextlib.contextmanager
 def running(cores):
     """It takes no operand and no first value from registers, so those sums are kept beside it."""
@@ -84,6 +90,7 @@ def running(cores):
         mock.patch.object(mosaic_queue, "draw_ticket", draw_ticket),
         mock.patch.object(mosaic_scatter, "scatter_rows", scatter_rows),
         mock.patch.object(mosaic_gather, "gather_rows", gather_rows),
+        mock.patch.object(mosaic_gather, "gather_whole_rows", gather_whole_rows),
         mock.patch.multiple(primitives, wgmma_accumulator_store=store, wgmma_accumulator_load=load),
         mock.patch.multiple(plgpu, wgmma=wgmma, wgmma_accumulator_load=load),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),

@@ -15,6 +15,7 @@ from moejax_models.layers.block_sparse import BlockSparseConfig
 from moejax_models.layers.delta_net import DeltaNetConfig
 from moejax_models.layers.gqa import GqaConfig
 from moejax_models.layers.mla import MlaConfig
+from moejax_models.layers.token_sparse import TokenSparseConfig
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 _ROPE = "interleaved", "yarn", "llama3", "query_scaling"
@@ -31,9 +32,14 @@ class _Latent(Strict, frozen=True):
     norm_eps: float
 
 
-class _Indexer(Strict, frozen=True):
+class _Indexer(Strict, frozen=True, omit_defaults=True):
+    """Only latent attention's indexer has the last three. A `shared` one is an earlier layer's."""
+
     head_dim: Count
     selection: Selection
+    heads: Annotated[int, msgspec.Meta(ge=1)] = 1
+    interleaved: bool = False
+    shared: bool = False
 
 
 class _Attention(Strict, frozen=True):
@@ -69,6 +75,9 @@ class _Attention(Strict, frozen=True):
             fields["latent"] = _Latent(**_select(config, _Latent.__struct_fields__))
         if isinstance(config, BlockSparseConfig):
             fields["indexer"] = _Indexer(config.index_dim, config.selection)
+        if isinstance(config, TokenSparseConfig):
+            own = config.index_heads, config.index_interleaved, not config.has_indexer
+            fields["indexer"] = _Indexer(config.index_dim, config.selection, *own)
         return cls(**fields)
 
     def parse(self) -> model.AttentionConfig:
@@ -76,7 +85,18 @@ class _Attention(Strict, frozen=True):
         rope = model.RopeConfig(theta=self.rope_theta, dim=dim, **_select(self, _ROPE))
         if self.latent:
             shared = _select(self, ("heads", "scale")) | _fields(self.latent)
-            return MlaConfig(rope=rope, nope_dim=self.head_dim - dim, **shared)
+            mla = MlaConfig(rope=rope, nope_dim=self.head_dim - dim, **shared)
+            if self.indexer is None:
+                return mla
+            return TokenSparseConfig(
+                **vars(mla),
+                selection=self.indexer.selection,
+                index_dim=self.indexer.head_dim,
+                index_heads=self.indexer.heads,
+                index_interleaved=self.indexer.interleaved,
+                has_indexer=not self.indexer.shared,
+                dense=self.dense,
+            )
         gqa = GqaConfig(rope=rope, **_select(self, _names(GqaConfig)))
         if self.indexer is None:
             return gqa

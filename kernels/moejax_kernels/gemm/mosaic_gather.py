@@ -1,6 +1,6 @@
 """Gathers rows from global into shared memory, which Hopper's bulk copies cannot do.
 
-Each thread of the warpgroup copies 16 bytes of eight rows, with `cp.async`.
+Each thread of the warpgroup copies 16 bytes of every 128 in a few rows, with `cp.async`.
 """
 
 from typing import Any
@@ -65,6 +65,55 @@ def gather_rows(
         inline_ptx(_COPY, "l,r,l,r,r", operands)
 
     copy(source, rows, slots.at[slot], column * size, count)
+    _arrive_when_copied.bind(barriers, slot)
+
+
+def copy_whole_rows(lines: int) -> str:
+    """The PTX that copies 64 rows of `lines` times 128 bytes, four rows to eight threads.
+
+    Its operands are the source, the rows' numbers and the target. The target holds tiles of 8 rows
+    by 128 bytes in row-major order, and in each line of a tile piece p of row r is at p ^ (r % 8).
+    """
+    code = [
+        ".reg .b32 piece, first, within, place, tile, size, row<4>; .reg .b64 at, source;",
+        ".reg .pred wanted;",
+        "mov.u32 first, %tid.x; and.b32 piece, first, 7;",
+        "and.b32 first, first, 120; shr.u32 first, first, 1;",
+        "mad.wide.u32 at, first, 4, $1; ld.global.nc.v4.b32 {row0, row1, row2, row3}, [at];",
+        "mad.wide.u32 source, piece, 16, $0;",
+        f"shr.u32 tile, first, 3; mad.lo.u32 tile, tile, {1024 * lines}, $2;",
+        "and.b32 first, first, 7;",
+    ]
+    for n in range(4):
+        code += [
+            f"setp.ge.s32 wanted, row{n}, 0; selp.b32 size, 16, 0, wanted;",
+            f"max.s32 row{n}, row{n}, 0; mad.wide.u32 at, row{n}, {128 * lines}, source;",
+            f"add.u32 within, first, {n}; xor.b32 place, piece, within;",
+            "mad.lo.u32 place, place, 16, tile; mad.lo.u32 place, within, 128, place;",
+            *(
+                f"cp.async.cg.shared.global [place + {1024 * line}], [at + {128 * line}], 16, size;"
+                for line in range(lines)
+            ),
+        ]
+    return "\n".join(["{", *code, "}"])
+
+
+def gather_whole_rows(source: Ref, rows: Ref, slots: Ref, barriers: Ref, slot: jax.Array) -> None:
+    """Copies `source[rows]`, with zeros where a row's number is negative.
+
+    `rows` is int32 [64] in global memory. The copies go to `slots[slot]`, which is swizzled
+    [64, a multiple of 128 bytes], and count as one arrival at `barriers[slot]`.
+    """
+    assembly = copy_whole_rows(source.shape[1] * source.dtype.itemsize // 128)
+    types = plgpu.RefType(), plgpu.RefType(), plgpu.RefType(swizzle(source.dtype))
+
+    @plgpu.inline_mgpu(arg_types=types)
+    def copy(_: Any, *refs: Any) -> None:
+        widths = map(ir.IntegerType.get_signless, (64, 64, 32))
+        pointers = map(mgpu.utils.memref_ptr, refs)
+        inline_ptx(assembly, "l,l,r", list(map(llvm.ptrtoint, widths, pointers)))
+
+    copy(source, rows, slots.at[slot])
     _arrive_when_copied.bind(barriers, slot)
 
 

@@ -35,9 +35,7 @@ def latent_attention(
         [T, heads, C] in the queries' dtype, with zeros in padding rows.
     """
     check(q_latent, q_rope, cache, batch)
-    (_, heads, width), obstacle = q_latent.shape, triton_obstacle(q_latent, cache)
-    is_whole = all(size % 64 == 0 for size in (heads, width // 2, *cache.keys.shape[2:]))
-    size = heads * (is_whole and cache.scales is None and not obstacle)
+    obstacle, size = triton_obstacle(q_latent, cache), mosaic_heads(q_latent, cache)
     choice = dispatch.choose("latent attention", backend, {"triton": obstacle}, size=size)
     attend = dispatch.kernel(choice, __name__, "attend", q_latent, attend_autodiff)
     return attend(q_latent, q_rope, cache, batch, attention.resolve_scale(q_latent, scale))
@@ -59,6 +57,13 @@ def check(q_latent: jax.Array, q_rope: jax.Array, cache: KVCache, batch: RaggedB
             + ", ".join(f"{a.dtype} {a.shape}" for a in arrays)
         )
     attention.check_cache(q_latent, cache, batch)
+
+
+def mosaic_heads(q_latent: jax.Array, cache: KVCache) -> int:
+    """The number of heads if the Mosaic kernel covers this call, or else 0."""
+    _, heads, width = q_latent.shape
+    is_whole = all(size % 64 == 0 for size in (heads, width // 2, *cache.keys.shape[2:]))
+    return heads * (is_whole and cache.scales is None and not triton_obstacle(q_latent, cache))
 
 
 def triton_obstacle(q: jax.Array, cache: KVCache) -> str | None:

@@ -8,6 +8,7 @@ and again as values.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +41,15 @@ def attend(
     q_latent: jax.Array, q_rope: jax.Array, cache: KVCache, batch: RaggedBatch, scale: float
 ) -> jax.Array:
     """q_latent [T, heads, C], q_rope [T, heads, R] -> [T, heads, C]."""
+    places = locate(batch, len(q_latent))
+    return launch(Block, q_latent, q_rope, cache, scale, batch.page_table, *places)
+
+
+def launch(
+    block: type["Block"], q_latent: jax.Array, q_rope: jax.Array, cache: KVCache, scale: float,
+    table: jax.Array, sequences: jax.Array, positions: jax.Array,
+) -> jax.Array:  # fmt: skip
+    """Runs `block`. Token t attends to keys 0 to `positions[t]` of `table[sequences[t]]`."""
     (tokens, heads, _), widths = q_latent.shape, [q_latent.shape[2], q_rope.shape[2]]
     splits = splits_for(tokens * heads // HEADS, per_core=1, most=64)
     parts, sums = split_results(q_latent, splits)
@@ -54,7 +64,7 @@ def attend(
     )
 
     def body(*refs: Ref, shared: _Shared) -> None:
-        _Block(scale * LOG2_E, shared, refs[:2], refs[2:4], *refs[4:]).run()
+        block(scale * LOG2_E, shared, refs[:2], refs[2:4], *refs[4:]).run()
 
     parts, log_sums = plgpu.kernel(
         body,
@@ -65,7 +75,7 @@ def attend(
         num_threads=3,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(q_latent, q_rope, cache.values, cache.keys, batch.page_table, *locate(batch, tokens))
+    )(q_latent, q_rope, cache.values, cache.keys, table, sequences, positions)
     return merge((parts, log_sums.reshape(sums.shape)), q_latent)
 
 
@@ -87,7 +97,7 @@ class _Shared(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Block:
+class Block:
     """The kernel's body: the references that its phases share, and a method for each warpgroup."""
 
     scale: float
@@ -116,7 +126,10 @@ class _Block:
         for source, target in zip(self.queries, shared.queries, strict=True):
             own = source.at[self.token, pl.ds(self.head, HEADS)]
             plgpu.copy_gmem_to_smem(own, target, shared.queries_full)
+        self.load_keys(sequence)
+        shared.cache.close()
 
+    def load_keys(self, sequence: jax.Array) -> None:
         def sources(step: jax.Array) -> list[Ref]:
             steps_per_page = self.pages[0].shape[2] // KEYS
             page = self.table[sequence, lax.div(step, steps_per_page)]
@@ -125,7 +138,7 @@ class _Block:
 
         @pl.loop(self.low, self.high)
         def _(step: jax.Array) -> None:
-            shared.cache.fill(step, sources(step), self.seen - step * KEYS)
+            self.shared.cache.fill(step, sources(step), self.seen - step * KEYS)
 
             # Shared memory holds too few steps to cover the latency, so L2 holds the next.
             @pl.when(step + 1 < self.high)
@@ -134,7 +147,11 @@ class _Block:
                     for first in range(0, source.shape[1], _WIDEST_COPY):
                         plgpu.async_prefetch(source.at[:, first : first + _WIDEST_COPY])
 
-        shared.cache.close()
+    def mask_for(self, step: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """The function that masks a step's logits [HEADS, KEYS]. It is made before they are."""
+        return lambda logits: jnp.where(
+            iota(logits.shape, 1) < self.seen - step * KEYS, logits, -jnp.inf
+        )
 
     def add_values(self, sums: jax.Array, terms: Any, step: jax.Array, side: int) -> jax.Array:
         """Adds terms [HEADS, KEYS] times one half of the step's latents to `sums`."""
@@ -175,9 +192,9 @@ class _Block:
                     plgpu.wgmma(accumulator, queries, keys.transpose((1, 0)))
                 return accumulator[...]
 
+            mask = self.mask_for(step)
             shared.cache.wait(step)
-            logits = pl.run_scoped(multiply, plgpu.ACC((HEADS, KEYS), jnp.float32))
-            logits = jnp.where(iota(logits.shape, 1) < self.seen - step * KEYS, logits, -jnp.inf)
+            logits = mask(pl.run_scoped(multiply, plgpu.ACC((HEADS, KEYS), jnp.float32)))
             softmax, decay = state[0].add(logits, self.scale)
             terms = softmax.rounded().terms
             hand_over(decay, terms)

@@ -19,7 +19,8 @@ def sparse_latent_attention(
         q_latent, q_rope, cache, batch, scale: as for `latent_attention`.
         tokens: int32 [T, k], positions in any order and with no repeats. An entry that is negative
             or after the query's own position is empty.
-        backend: "auto", "triton" or "xla".
+        backend: "auto", "mosaic", "triton" or "xla". Mosaic covers the calls that it does in
+            `latent_attention`; for others it means "auto".
 
     Returns:
         [T, heads, C] in the queries' dtype, with zeros in padding rows and where none is chosen.
@@ -29,11 +30,16 @@ def sparse_latent_attention(
         raise ArgumentError(
             f"tokens must be int32 [{len(q_latent)}, k]; got {tokens.dtype} {tokens.shape}"
         )
-    obstacles = {"triton": mla.triton_obstacle(q_latent, cache)}
-    choice = dispatch.choose("sparse latent attention", backend, obstacles)
+    obstacle, size = mla.triton_obstacle(q_latent, cache), mla.mosaic_heads(q_latent, cache)
+    choice = dispatch.choose("sparse latent attention", backend, {"triton": obstacle}, size=size)
     attend = dispatch.kernel(choice, __name__, "attend", q_latent)
     slots = _slots(tokens, batch, cache.keys.shape[2])
     return attend(q_latent, q_rope, cache, slots, attention.resolve_scale(q_latent, scale))
+
+
+def slots_in_use(slots: jax.Array) -> jax.Array:
+    """How many of each query's slots [T, k] come before the empty ones at the end: int32 [T]."""
+    return jnp.where(slots >= 0, jnp.arange(1, slots.shape[1] + 1, dtype=jnp.int32), 0).max(1)
 
 
 def _slots(tokens: jax.Array, batch: RaggedBatch, page_size: int) -> jax.Array:

@@ -8,7 +8,6 @@ operations, and the programs of one query run side by side, so that all but the 
 import functools
 
 import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
@@ -24,6 +23,7 @@ from moejax_kernels.ops.attention.triton_parts import (
     splits_for,
     store_split,
 )
+from moejax_kernels.ops.sparse_mla import slots_in_use
 from moejax_kernels.paging import KVCache
 
 
@@ -94,8 +94,6 @@ def attend(
     config, load = pick_config(heads, cache.scales is not None)
     programs = tokens * triton.cdiv(heads, config.rows)
     splits = splits_for(programs, load, most=triton.cdiv(top_k, config.keys))
-    # Padding, and a query with fewer tokens before it than it may choose, stop early.
-    ends = jnp.where(slots >= 0, jnp.arange(1, top_k + 1, dtype=jnp.int32), 0).max(1)
     parts = triton_launch.call(
         attend_tokens,
         (programs, splits),
@@ -103,7 +101,7 @@ def attend(
         q_rope,
         *cache.arrays,
         slots,
-        ends,
+        slots_in_use(slots),
         out=split_results(q_latent, splits),
         HEADS=heads,
         C=width,

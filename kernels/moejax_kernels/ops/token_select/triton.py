@@ -227,6 +227,6 @@ def top_tokens(scores: jax.Array, positions: jax.Array, top_k: int) -> jax.Array
         K=scores.shape[1],
         TOP=top_k,
         WIDTH=width,
-        num_warps=max(1, width // 512),  # A thread holds 16 scores, and spills no register.
+        num_warps=max(1, width // 512),  # With 16 scores, a thread needs 128 registers.
     )
     return chosen
