@@ -81,12 +81,12 @@ class CheckpointFiles:
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
-    def shards(self, stem: str, is_wanted: Callable[[str], bool]) -> list[Path]:
-        """The safetensors files that hold any wanted tensor, downloaded if need be."""
+    def index(self, stem: str) -> dict[str, str] | None:
+        """The shard that holds each tensor; or None if one file holds all, which it downloads."""
         single, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
         self.fetch([single, index])
         if self.has(single):
-            return [self.folder / single]
+            return None
         if not self.has(index):
             raise CheckpointError(
                 f"{self.repository or self.folder} has neither {single} nor {index}; "
@@ -99,6 +99,12 @@ class CheckpointFiles:
             paths = PurePosixPath(name), PureWindowsPath(name)
             if any(path.anchor or ".." in path.parts for path in paths):
                 raise CheckpointError(f"{index} points outside the checkpoint's folder: {name!r}")
+        return table
+
+    def shards(self, stem: str, is_wanted: Callable[[str], bool]) -> list[Path]:
+        """The safetensors files that hold any wanted tensor, downloaded if need be."""
+        if (table := self.index(stem)) is None:
+            return [self.folder / f"{stem}.safetensors"]
         names = sorted({name for tensor, name in table.items() if is_wanted(tensor)})
         self.fetch([glob.escape(name) for name in names])
         for name in names:

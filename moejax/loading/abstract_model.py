@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -93,8 +95,14 @@ class AbstractModel(Generic[M]):
         if self.folded:
             return dataclasses.replace(self, folded=None).build(what, read)
 
+        # A weight is read while those before it are still being transferred and converted. No more
+        # is under way than the largest weight, or else unconverted tensors would pile up.
+        most, pending = max(math.prod(spec.shape) for spec in self.specs), deque[Weight]()
+
         def load(spec: WeightSpec) -> Weight:
-            weight = self.place(spec, read)
+            while sum(math.prod(one.shape) for one in (*pending, spec)) > most and pending:
+                jax.block_until_ready(pending.popleft())
+            pending.append(weight := self.place(spec, read))
             bar.update(size_in_bytes(self.abstract(spec)))
             return weight
 
@@ -102,19 +110,15 @@ class AbstractModel(Generic[M]):
             memory.out_of_memory_named(),
             progress.bar(what, size_in_bytes(self.whole), "B") as bar,
         ):
-            return self.make(load, self.options)
+            return jax.block_until_ready(self.make(load, self.options))
 
     def place(self, spec: WeightSpec, read: RegionReader) -> Weight:
         """Reads a weight, or each device's shard of it, onto the devices."""
         if self.options.parallel.devices == 1:
-            weight = read(spec, slicing.full_region(spec.shape))
-        else:
-            stored: Any = self.stored(spec) or jax.ShapeDtypeStruct(spec.shape, jnp.float32)
-            layout = self.shardings[spec.name], placement.mesh_for(self.options.parallel)
-            weight = placement.shard(
-                functools.partial(read, spec), stored, self.abstract(spec), *layout
-            )
-        return jax.block_until_ready(weight)  # Otherwise unconverted tensors pile up.
+            return read(spec, slicing.full_region(spec.shape))
+        stored: Any = self.stored(spec) or jax.ShapeDtypeStruct(spec.shape, jnp.float32)
+        layout = self.shardings[spec.name], placement.mesh_for(self.options.parallel)
+        return placement.shard(functools.partial(read, spec), stored, self.abstract(spec), *layout)
 
     def whole_weights(self, built: M) -> dict[str, Weight]:
         """A built module's weights by name, as they would be on one device.

@@ -97,7 +97,8 @@ def _prune_layer(
             return weight
         # Every weight that changes has the experts on its first axis.
         pruned = jax.tree.map(lambda a: a[ids], before.whole_weight(specs[spec.name], weight))
-        return after.place(spec, lambda _, region: slice_weight(pruned, region))
+        placed = after.place(spec, lambda _, region: slice_weight(pruned, region))
+        return jax.block_until_ready(placed)
 
     scope = Scope(load, layer.moe.options) / "layers" / number / "moe"
     layer.moe = Moe(scope, expert_layers(after.whole.config)[number], model.config.hidden_size)

@@ -4,12 +4,17 @@ import fnmatch
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 import moejax
 from moejax import Record
+from moejax.loading.options import LoadOptions
+from moejax.loading.plan import abstract_target
 from moejax_checkpoints import hub
+from moejax_checkpoints.huggingface import safetensors
+from moejax_checkpoints.opening import open_checkpoint
 from tests.support import tiny
 from tests.support.errors import refused
 
@@ -73,3 +78,52 @@ def test_random_takes_a_dict_a_folder_or_a_hub_id(on_the_hub):
         moejax.random("qwen3-30b")
     with refused("random takes a preset's name, a config"):
         moejax.random(3)
+
+
+def as_one_shard(folder, tmp_path):
+    """A copy of a checkpoint that has an index, whether or not the original has."""
+    copy = shutil.copytree(folder, tmp_path / "published")
+    for stem in ("model", "consolidated"):
+        if (single := copy / f"{stem}.safetensors").exists():
+            names = dict.fromkeys(tiny.read_tensors(single), f"{stem}-1.safetensors")
+            (copy / f"{stem}.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
+            single.rename(copy / f"{stem}-1.safetensors")
+    return copy
+
+
+def test_the_index_of_every_layout_passes(on_the_hub, tmp_path):
+    folders = sorted({path.parent for path in tiny.FIXTURES.rglob("*.safetensors")})
+    assert len(folders) > 30
+    for folder in folders:
+        downloads = on_the_hub(published := as_one_shard(folder, tmp_path))
+        checkpoint = open_checkpoint("someone/model", None, None)
+        specs = abstract_target(checkpoint, LoadOptions()).specs
+        assert len(checkpoint.locate(specs)) == len(specs)
+        for copy in (downloads, published):
+            shutil.rmtree(copy)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_hidden_layers": 3, "layer_types": None}, r"model.layers.2.\S+ is missing"),
+        ({"num_hidden_layers": 1, "layer_types": None}, "no place for tensor 'model.layers.1."),
+        ({"num_experts": 9, "num_local_experts": 9}, r"experts.\d.gate_proj.weight is missing"),
+    ],
+)
+def test_a_wrong_config_is_refused_before_any_shard_is_downloaded(
+    on_the_hub, tmp_path, change, message
+):
+    folder = as_one_shard(tiny.FIXTURES / "qwen3", tmp_path)
+    tiny.edit_json(folder / "config.json", **change)
+    downloads = on_the_hub(folder)
+    with refused(message):
+        moejax.load("someone/model", **OPTIONS)
+    assert not list(downloads.glob("*.safetensors"))
+
+
+def test_reads_in_several_threads_give_the_same_weights(monkeypatch):
+    want = jax.tree.leaves(tiny.load("qwen3-mixed").model)
+    monkeypatch.setattr(safetensors, "_READ_BYTES", 1001)
+    got = jax.tree.leaves(moejax.load(tiny.FIXTURES / "qwen3-mixed", **OPTIONS).model)
+    assert [np.asarray(a).tobytes() for a in got] == [np.asarray(a).tobytes() for a in want]

@@ -1,6 +1,7 @@
 """Name tables: where each of the model's weights is found in a checkpoint."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from moejax_checkpoints.huggingface.safetensors import Tensor
+from moejax_checkpoints.huggingface.safetensors import Read, Tensor, run_reads
 from moejax_kernels.errors import CheckpointError
 from moejax_models.weights.slicing import Region, full_region, shape_of
 
@@ -107,19 +108,28 @@ class LocatedTensor:
         """Reads the whole array, or a region of its first axes."""
         region += full_region(self.shape)[len(region) :]
         out = np.empty(shape_of(region), self.dtype)
-        if "{expert}" not in self.stored.name:
-            self._fill(out, self.tensors[0], self.shape, region)
-            return out
-        for number, tensor in enumerate(self.tensors[region[0]]):
-            self._fill(out[number, ...], tensor, self.shape[1:], region[1:])
+        if "{expert}" in self.stored.name:
+            reads = [
+                read
+                for number, tensor in enumerate(self.tensors[region[0]])
+                for read in self._reads(out[number, ...], tensor, self.shape[1:], region[1:])
+            ]
+        else:
+            reads = self._reads(out, self.tensors[0], self.shape, region)
+        run_reads(reads, out.nbytes)
         return out
 
-    def _fill(
+    def _reads(
+        self, out: np.ndarray, tensor: Tensor, shape: tuple[int, ...], region: Region
+    ) -> list[Read]:
+        if out.shape == shape and self.stored.parts == 1 and not self.stored.transposed:
+            return tensor.reads_into(out)
+        return [functools.partial(self._copy_part, out, tensor, shape, region)]
+
+    def _copy_part(
         self, out: np.ndarray, tensor: Tensor, shape: tuple[int, ...], region: Region
     ) -> None:
         at = self.stored
-        if out.shape == shape and at.parts == 1 and not at.transposed:
-            return tensor.read_into(out)
         array = tensor.mapped().swapaxes(1, 2) if at.transposed else tensor.mapped()
         if at.sections:
             turns = array.reshape(at.turns(shape[0]), sum(at.sections), -1)

@@ -2,15 +2,16 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from moejax_checkpoints.checkpoint import PendingWeight
 from moejax_checkpoints.config_json import ConfigJson
 from moejax_checkpoints.hub import GENERATION_CONFIG, CheckpointFiles
-from moejax_checkpoints.huggingface import cache_scales, quantization, weights
+from moejax_checkpoints.huggingface import cache_scales, index_check, quantization, weights
 from moejax_checkpoints.huggingface.families.common import Family
 from moejax_checkpoints.huggingface.names import TensorFinder, renamed, tensor_name_of
 from moejax_checkpoints.huggingface.quantization.schemes import Convention
@@ -20,6 +21,8 @@ from moejax_kernels.errors import CheckpointError
 from moejax_kernels.quantization.formats import Weight
 from moejax_models.config import with_layers, with_yarn_context
 from moejax_models.weights.specs import WeightSpec
+
+T = TypeVar("T")
 
 
 class HuggingFaceCheckpoint:
@@ -71,6 +74,9 @@ class HuggingFaceCheckpoint:
         return scheme.abstract(spec.shape) if scheme else None
 
     def locate(self, specs: Sequence[WeightSpec]) -> dict[str, PendingWeight]:
+        if self.files.repository and (index := self.files.index(self._family.stem)):
+            names = self._by_published_name(dict.fromkeys(filter(self._is_wanted, index)))
+            index_check.check_names(names, specs, self._names, self._prefix_of(names))
         finder = self._finder()
         if self.config.tied_head:
             self._take_copy_of_embedding(finder)
@@ -80,14 +86,20 @@ class HuggingFaceCheckpoint:
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        """The wanted tensors by their published names, which all have the prefix or all lack it."""
-        listed, prefix = list_tensors(self.weight_files(), self._is_wanted), self._family.prefix
+        return self._by_published_name(list_tensors(self.weight_files(), self._is_wanted))
+
+    def _by_published_name(self, listed: Mapping[str, T]) -> dict[str, T]:
+        """Renames tensors as their makers name them. All then have the prefix, or all lack it."""
         tensors = {self._published_name(name): tensor for name, tensor in listed.items()}
-        if any(name.startswith(prefix) for name in tensors) and "lm_head.weight" in tensors:
+        if (prefix := self._prefix_of(tensors)) and "lm_head.weight" in tensors:
             tensors[f"{prefix}lm_head.weight"] = tensors.pop("lm_head.weight")
         if len(tensors) < len(listed):
             raise CheckpointError(f"{self.files.folder} holds a tensor under two of its names")
         return tensors
+
+    def _prefix_of(self, tensors: Iterable[str]) -> str:
+        prefix = self._family.prefix
+        return prefix if any(name.startswith(prefix) for name in tensors) else ""
 
     def _is_wanted(self, tensor: str) -> bool:
         return not self._skipped.match(self._published_name(tensor))
@@ -110,9 +122,7 @@ class HuggingFaceCheckpoint:
         return weights.locate(finder, spec, self._convention)
 
     def _finder(self) -> TensorFinder:
-        family, tensors = self._family, self._tensors
-        prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
-        return TensorFinder(tensors, self._names, prefix)
+        return TensorFinder(self._tensors, self._names, self._prefix_of(self._tensors))
 
     def _take_copy_of_embedding(self, finder: TensorFinder) -> None:
         """Checks that a tied head, which some tools save too, is a copy of the embedding."""

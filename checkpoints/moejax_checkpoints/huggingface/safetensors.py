@@ -5,9 +5,11 @@ side has no FP8. The format is a length, a JSON header and raw bytes, so it is h
 """
 
 import dataclasses
+import functools
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,10 @@ _DTYPES = {
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 # A trillion parameters in NVFP4 take 280,000 tensors.
 MAX_TENSORS_IN_FILE, MAX_TENSORS = 500_000, 1_000_000
+# One thread copies from the page cache far more slowly than a GPU takes the bytes.
+_READ_THREADS, _READ_BYTES = 8, 2**24
+
+Read = Callable[[], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +54,16 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
-    def read_into(self, out: np.ndarray) -> None:
-        """Fills the contiguous array `out` with all of the tensor."""
+    def reads_into(self, out: np.ndarray) -> list[Read]:
+        """The reads that together fill the contiguous array `out` with all of the tensor."""
+        data = out.reshape(-1).view(np.uint8)
+        starts = range(0, len(data), _READ_BYTES)
+        return [functools.partial(self._read, at, data[at : at + _READ_BYTES]) for at in starts]
+
+    def _read(self, start: int, out: np.ndarray) -> None:
         with self.path.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
+            file.seek(self.offset + start)
+            if file.readinto(out.data) != out.nbytes:
                 raise CheckpointError(f"{self.path} was truncated while it was being read")
 
     def mapped(self) -> np.ndarray:
@@ -63,6 +74,20 @@ class Tensor:
         except ValueError:
             raise CheckpointError(f"{self.path} was truncated while it was being read") from None
         return data.view(self.dtype).reshape(self.shape)
+
+
+def run_reads(reads: Sequence[Read], size: int) -> None:
+    """Runs reads of `size` bytes in all, in several threads if they are large."""
+    threads = min(_READ_THREADS, len(reads), size // _READ_BYTES + 1)
+
+    def run(first: int) -> None:
+        for read in reads[first::threads]:
+            read()
+
+    if threads == 1:
+        return run(0)
+    with ThreadPoolExecutor(_READ_THREADS) as pool:
+        list(pool.map(run, range(threads)))
 
 
 def list_tensors(paths: Iterable[Path], is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:
