@@ -77,8 +77,9 @@ def run(
     vocabulary = min(lm.plan.target.whole.embedding.weight.get_value().shape[0], config.vocab_size)
     needed = max(batches) * pages_for(context + new_tokens + 1)
     if needed > limits.pages:
+        size = memory.show_bytes(needed * limits.page_bytes + limits.state_bytes)
         raise memory.OutOfMemoryError(
-            f"batch {max(batches)} needs {memory.show_bytes(needed * limits.page_bytes)} of cache, "
+            f"batch {max(batches)} needs {size} of cache, "
             f"and there is {memory.show_bytes(limits.cache_bytes)}; lower the batch or the context"
         )
 
@@ -114,7 +115,8 @@ def run(
         }
 
     took, _, outs = timed(1, prompt_tokens, 1)
-    written = prompt_tokens * limits.page_bytes / PAGE_SIZE
+    state = sizes.state_bytes(shard)  # A prompt writes it, and a decode step reads and writes it.
+    written = prompt_tokens * limits.page_bytes / PAGE_SIZE + state
     spread = _spread(outs, [slice(prompt_tokens)]) if probes.routes else {}
     yield row("prefill", 1, prompt_tokens, prompt_tokens, written, took) | spread
     if probes.accumulate:
@@ -122,7 +124,7 @@ def run(
         yield row("accumulate", 1, prompt_tokens, prompt_tokens, written, took)
     for batch in batches:
         _, took, outs = timed(batch, context, 1 + new_tokens)
-        read = batch * sizes.cache_bytes_read(shard, context + new_tokens // 2)
+        read = batch * (sizes.cache_bytes_read(shard, context + new_tokens // 2) + 2 * state)
         steps = [slice(n, n + 1) for n in range(context, context + new_tokens)]
         spread = _spread(outs, steps) if probes.routes else {}
         yield row("decode", batch, context, batch, read, took / new_tokens) | spread

@@ -6,6 +6,7 @@ import typer
 from typer import Argument, Option
 
 from moejax.bench import attention as attention_bench
+from moejax.bench import delta_net as delta_net_bench
 from moejax.bench import linear as linear_bench
 from moejax.bench import mla as mla_bench
 from moejax.bench import model as model_bench
@@ -111,6 +112,18 @@ def mla(
     """Time a decode step of latent attention."""
     rows = mla_bench.run(heads, batch, length, options.kv_cache, backend)
     write_rows(rows, len(heads) * len(batch), json)
+
+
+@app.command()
+def delta_net(
+    batch: Annotated[list[int], Option(help="Sequences in decode; repeatable.")] = [1, 64],
+    prompt_tokens: Annotated[list[int], Option(help="Tokens in prefill; repeatable.")] = [8192],
+    backend: KernelBackend = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Time the convolution and the delta rule of one of Qwen3.5's recurrent layers."""
+    rows = delta_net_bench.run(batch, prompt_tokens, backend)
+    write_rows(rows, len(prompt_tokens) + len(batch), json)
 
 
 @app.command()

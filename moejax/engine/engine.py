@@ -46,17 +46,22 @@ class Engine:
         """Runs up to `count` requests of one kind, each of which must fit the context.
 
         After each step, `on_step` gets the slots and the tokens that were prefilled and generated.
+        In scoring, a model with recurrent layers uses half of its slots, and keeps in the others
+        the states after the contexts.
         """
         runner, upcoming = self.runner, iter(requests)
         width = min(bucket(count), runner.limits.max_batch)
         needed = _most_pages(requests, width, runner.limits.max_context)
         with self._in_use(), ThreadPoolExecutor(1) as reader:
             first = list(itertools.islice(upcoming, 1))  # All requests record the same points.
+            if runner.is_recurrent and any(isinstance(r, scoring.ScoringRequest) for r in first):
+                width = min(width, runner.limits.state_slots // 2)
             decodes = any(isinstance(request, GenerationRequest) for request in first)
             pages = runner.plan_call(width, needed, first[0].probe if first else None, decodes)
             horizon = runner.long_decode * runner.tokens_per_step
             requests = itertools.chain(first, upcoming)
-            scheduler = Scheduler(requests, width, pages, horizon, runner.lookahead)
+            sharing = runner.lookahead, not runner.is_recurrent
+            scheduler = Scheduler(requests, width, pages, horizon, *sharing)
             while scheduler.schedule():
                 slots = scheduler.slots
                 table = runner.page_table([slot.pages if slot else [] for slot in slots])
@@ -114,6 +119,9 @@ class Engine:
 
     def _prefill(self, slots: Slots, spans: list[Span], table: np.ndarray) -> int:
         """Prefills a chunk, and samples for the prompts that it completes. Returns their number."""
+        if self.runner.is_recurrent:
+            copies = (s.state_copy(spans[s.slot], len(slots) + s.slot) for s in slots if s)
+            self.runner.copy_states(list(filter(None, copies)))
         chunk = self.runner.prefill(spans, table)
         requests = [slot.request if slot else None for slot in slots]
         scoring.read_out(self.runner, chunk, spans, requests)

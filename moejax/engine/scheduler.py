@@ -42,6 +42,15 @@ class RunningSequence:
             self.segment, self.position = self.segment + 1, len(prompt)
         return span
 
+    def state_copy(self, span: Span, spare: int) -> tuple[int, int] | None:
+        """The slots to copy a recurrent state from and to, before `span` is prefilled.
+
+        Every continuation starts from the state after the prompt, which the `spare` slot keeps.
+        """
+        if len(self.segments) < 3 or not span.segment or span.position > len(self.segments[0]):
+            return None
+        return (self.slot, spare) if span.segment == 1 else (spare, self.slot)
+
 
 class Scheduler:
     """Admits requests in order, and reserves pages for `horizon` more tokens of each at a time.
@@ -49,17 +58,19 @@ class Scheduler:
     When the pages run out, the newest request is preempted: its pages are freed, and it waits to be
     prefilled again. The oldest always continues, unless it alone outgrows the cache. Requests are
     taken from the iterable only as they are needed. With a draft model, what the cache holds for a
-    token also depends on the `lookahead` tokens after it.
+    token also depends on the `lookahead` tokens after it. Without `shares_prefixes`, every request
+    is prefilled from its first token, as a recurrent layer needs.
     """
 
     def __init__(
-        self, requests: Iterable[Request], slots: int, pages: int, horizon: int, lookahead: int = 0
-    ) -> None:
+        self, requests: Iterable[Request], slots: int, pages: int, horizon: int, lookahead: int = 0,
+        shares_prefixes: bool = True,
+    ) -> None:  # fmt: skip
         self.slots: list[RunningSequence | None] = [None] * slots
         self._running: list[RunningSequence] = []  # The oldest comes first.
         self._waiting: collections.deque[Request] = collections.deque()
         self._upcoming, self._pool = iter(requests), PagePool(pages)
-        self._horizon, self._lookahead = horizon, lookahead
+        self._horizon, self._lookahead, self._shares_prefixes = horizon, lookahead, shares_prefixes
 
     @property
     def has_waiting(self) -> bool:
@@ -120,7 +131,8 @@ class Scheduler:
 
     def _admit(self, request: Request) -> bool:
         segments, salt = request.segments(), request.probe.salt if request.probe else 0
-        hashes = prefix_hashes(request.shared_tokens(), self._lookahead, salt)
+        shared = request.shared_tokens() if self._shares_prefixes else []
+        hashes = prefix_hashes(shared, self._lookahead, salt)
         # The last token is always computed, since the next one is predicted from its hidden state.
         reusable = min(len(segments[0]) - 1, request.first_read)
         cached = self._pool.match_prefix(hashes[: reusable // PAGE_SIZE])

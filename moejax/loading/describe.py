@@ -68,9 +68,10 @@ def rows(name: str, plan: ModelPlan, sampling: Mapping[str, Any]) -> list[tuple[
 
 def _cache(limits: Limits) -> str:
     size, each = show_bytes(limits.cache_bytes), show_bytes(limits.page_bytes // PAGE_SIZE)
-    return (
-        f"{'up to ' * limits.per_call}{size} for {limits.pages * PAGE_SIZE:,} tokens, {each} each"
-    )
+    parts = [f"{limits.pages * PAGE_SIZE:,} tokens, {each} each"] * bool(limits.page_bytes)
+    if limits.slot_bytes:
+        parts += [f"{limits.state_slots} recurrent states, {show_bytes(limits.slot_bytes)} each"]
+    return f"{'up to ' * limits.per_call}{size} for {', and '.join(parts)}"
 
 
 def _layer(layer: LayerConfig) -> str:

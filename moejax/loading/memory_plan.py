@@ -10,6 +10,7 @@ from moejax.engine.runner.limits import LOGIT_ROWS, PREFILL_CHUNK, Limits
 from moejax.loading.options import LoadOptions
 from moejax.utils.memory import OutOfMemoryError, device_name, free_bytes, show_bytes
 from moejax_kernels.errors import ArgumentError, check_integer
+from moejax_models import sizes
 from moejax_models.cache import PAGE_SIZE, pages_for
 from moejax_models.config import MlpConfig, ModelConfig, MoeConfig
 from moejax_models.decoder import LayerStack
@@ -40,27 +41,40 @@ def plan_limits(
     context = max_context or min(model.config.max_context, DEFAULT_CONTEXT)
     min_pages = pages_for(max_context or 1)
     scratch = sum(scratch_bytes(shard.config, max_batch, context) for shard in shards)
+    devices, slot_bytes = model.options.parallel.devices, sizes.state_bytes(model)
+    if cache_bytes is not None:
+        check_integer("cache_bytes", cache_bytes, 1)
+        budget = cache_bytes
+    elif on_cpu:
+        budget = _CPU_CACHE_BYTES // devices
+    else:
+        free = (free_bytes(devices) or 0) - size_in_bytes(shards)
+        budget = limits.cache_budget(free, limits.PLANNED_FRACTION, scratch)
+    if slot_bytes and options.max_batch is None:  # By default, the states take at most half.
+        while max_batch > 1 and max_batch * slot_bytes > budget // 2:
+            max_batch //= 2
+        max_batch = limits.agreed_pages(max_batch, devices) if together else max_batch
+    state_bytes = limits.state_slots(max_batch) * slot_bytes
+
+    def pages_in(size: int) -> int:
+        """If all layers are recurrent, pages take no memory."""
+        return size // page_bytes if page_bytes else max_batch * pages_for(context)
+
     if cache_bytes is None:
-        devices = model.options.parallel.devices
-        if on_cpu:
-            budget = _CPU_CACHE_BYTES // devices
-        else:
-            free = (free_bytes(devices) or 0) - size_in_bytes(shards)
-            budget = limits.cache_budget(free, limits.PLANNED_FRACTION, scratch)
-        room = max(budget // page_bytes, min_pages)
+        room = max(pages_in(max(budget - state_bytes, budget // 4)), min_pages)
         room = limits.agreed_pages(room, devices) if together else room
         pages = min(room, max_batch * pages_for(context))
     else:
-        check_integer("cache_bytes", cache_bytes, 1)
-        pages = room = cache_bytes // page_bytes
-        if pages < min_pages:
+        pages = room = pages_in(cache_bytes - state_bytes)
+        if cache_bytes < (least := min_pages * page_bytes + state_bytes):
+            states = f" and the recurrent states of max_batch {max_batch}" * bool(slot_bytes)
             raise ArgumentError(
-                f"cache_bytes is {cache_bytes:,}, but {max_context or PAGE_SIZE:,} tokens need "
-                f"{min_pages * page_bytes:,}"
+                f"cache_bytes is {cache_bytes:,}, but {max_context or PAGE_SIZE:,} tokens{states} "
+                f"need {least:,}"
             )
     context, per_call = min(context, pages * PAGE_SIZE), cache_bytes is None and not on_cpu
-    sizes = int(context), int(max_batch), int(pages), page_bytes, scratch
-    return Limits(*sizes, per_call, spare_pages=int(room - pages))
+    counts = int(context), int(max_batch), int(pages), page_bytes, scratch
+    return Limits(*counts, per_call, spare_pages=int(room - pages), slot_bytes=slot_bytes)
 
 
 def scratch_bytes(config: ModelConfig, max_batch: int, max_context: int) -> int:

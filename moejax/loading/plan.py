@@ -123,8 +123,6 @@ class ModelPlan:
         options: LoadOptions, here: bool = True,
     ) -> "ModelPlan":  # fmt: skip
         """Raises unless the options can work; and with `here`, unless JAX's devices can hold it."""
-        if has_recurrent_layers(target.whole.config):
-            raise ArgumentError("the engine does not keep the states of recurrent layers")
         target.precision.check_patterns(target.specs)
         fp8_inputs(sizes.matrices(target.whole), options.activations)  # Raises if none can be FP8.
         drafts: list[AbstractModel[Any]] = [draft] if draft else []

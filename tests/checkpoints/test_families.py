@@ -22,6 +22,7 @@ from tests.support import small, tiny
 from tests.support.errors import refused
 
 NAMES = "llama qwen3 olmoe qwen2_moe glm4_moe glm4_moe_lite minimax_m2 mistral4".split()  # noqa: SIM905
+NAMES += ["qwen3_next", "qwen3_5_moe"]
 OPTIONS = {"dtype": "float32", "cache_bytes": 2**22}
 
 
@@ -54,7 +55,8 @@ def test_greedy_tokens_on_one_device_and_from_a_save_on_a_mesh(name, tmp_path):
     lm = tiny.load(f"families/{name}")
     assert_matches(lm, f"families/{name}")
     lm.save(tmp_path)
-    mesh = moejax.Parallel(tensor=6) if name == "olmoe" else moejax.Parallel(tensor=2, expert=2)
+    on_six = name in ("olmoe", "qwen3_next")
+    mesh = moejax.Parallel(tensor=6) if on_six else moejax.Parallel(tensor=2, expert=2)
     assert_matches(moejax.load(tmp_path, parallel=mesh, **OPTIONS), f"families/{name}")
 
 
@@ -113,6 +115,8 @@ def test_fused_experts_in_fp8(tmp_path, rng, scales):
         ("glm-4.7-flash", "Glm4MoeLite", {}),
         ("minimax-m2", "MiniMaxM2", {}),
         ("mistral-small-4", "Mistral4", {}),
+        ("qwen3-next-80b-a3b", "Qwen3Next", {}),
+        ("qwen3.5-35b-a3b", "Qwen3_5MoeText", {}),
     ],
 )
 def test_a_preset_has_as_many_parameters_as_transformers_model(name, kind, settings):
@@ -122,7 +126,7 @@ def test_a_preset_has_as_many_parameters_as_transformers_model(name, kind, setti
 
     config = getattr(transformers, f"{kind}Config")(**settings)
     with torch.device("meta"):
-        theirs = getattr(transformers, f"{kind}ForCausalLM")(config)
+        theirs = getattr(transformers, kind.removesuffix("Text") + "ForCausalLM")(config)
     model = Decoder(presets.preset(name), Precision().abstract, KernelOptions())
     assert sizes.parameters(model) == sum(one.numel() for one in theirs.state_dict().values())
 

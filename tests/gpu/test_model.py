@@ -26,7 +26,7 @@ PREFILL, DECODE = 2560, 16  # Enough for sparse attention to drop blocks.
 
 @jax.jit
 def forward(model, embeddings, length, cache, pins):
-    table = jnp.arange(len(cache[0].kv.keys), dtype=jnp.int32)[None, ::-1]
+    table = jnp.arange(len(cache[-1].kv.keys), dtype=jnp.int32)[None, ::-1]
     batch = RaggedBatch(jnp.array([0, len(embeddings)]), length[None], table)
     layers = {"moe.experts": expert_layers, "attention.blocks": sparse_layers}
     recorded = tuple(
@@ -96,6 +96,8 @@ def gaps(preset, first_layer, variants=(("auto", 0.0),), **options):
         ("mistral-small-4", 0, "fp8-block", "unquantized"),
         ("llama-3.1-8b", 0, None, "auto"),
         ("qwen3-8b", 0, None, "auto"),
+        ("qwen3.5-35b-a3b", 0, "fp8-block", "unquantized"),
+        ("qwen3-next-80b-a3b", 0, None, "auto"),
     ],
 )
 def test_four_layers_give_the_xla_logits(preset, first_layer, quantize, activations):
@@ -140,11 +142,23 @@ def test_the_loop_copies_neither_cache_nor_weights(batch):
     assert set(made) <= {"parameter", "get-tuple-element", "bitcast"}
 
 
+def test_the_loop_does_not_copy_the_recurrent_states():
+    model = moejax.random("qwen3.5-35b-a3b", layers=4, quantize="fp8-block", max_batch=2).model
+    cache = jax.eval_shape(lambda: model.empty_cache(16, 128))
+    slots, sampling, stops = decode_inputs([None], model.config.vocab_size)
+    inputs = slots, np.zeros((1, 16), np.int32), sampling, stops, np.int32(1)
+    program = programs.decode.jitted.lower(FlatModel.of(model), cache, *inputs)
+    memory = program.compile({"xla_gpu_enable_triton_gemm": True}).memory_analysis()
+    assert memory.alias_size_in_bytes == size_in_bytes(cache)
+    assert memory.temp_size_in_bytes < size_in_bytes(cache[0].memory)
+
+
 @pytest.mark.parametrize(
     ("preset", "options"),
     [
         ("qwen3-30b-a3b", {"layers": 2, "quantize": "fp8-block"}),
         ("mistral-large-3", {"layers": 4, "quantize": "fp8-block"}),
+        ("qwen3.5-35b-a3b", {"layers": 4, "quantize": "fp8-block"}),
         ("gpt-oss-20b", {"quantize": "mxfp4", "exclude": "attention"}),  # Whole, as published.
     ],
 )

@@ -31,6 +31,7 @@ class Limits:
         per_call: whether each call allocates a cache for itself and frees it afterwards, so that
             other models and the user's own arrays can have the memory between calls.
         spare_pages: how many more pages there would be room for, if the batch could fill them.
+        slot_bytes: the size of one sequence's state, over all recurrent layers.
     """
 
     max_context: int
@@ -40,10 +41,19 @@ class Limits:
     scratch_bytes: int
     per_call: bool
     spare_pages: int = 0
+    slot_bytes: int = 0
+
+    @property
+    def state_slots(self) -> int:
+        return state_slots(self.max_batch)
+
+    @property
+    def state_bytes(self) -> int:
+        return self.state_slots * self.slot_bytes
 
     @property
     def cache_bytes(self) -> int:
-        return self.pages * self.page_bytes
+        return self.pages * self.page_bytes + self.state_bytes
 
     @property
     def small_pages(self) -> int:
@@ -66,6 +76,11 @@ class RecordingLimits:
     rows: int = 2**30
     steps: int = MAX_DECODE_STEPS
     bytes: int = 0
+
+
+def state_slots(max_batch: int) -> int:
+    """The recurrent states in the cache. Scoring needs two for each context: see `Engine.run`."""
+    return max(max_batch, 2)
 
 
 def recording_limits(
@@ -100,7 +115,7 @@ def pages_for_call(limits: Limits, needed: int, recording_bytes: int, devices: i
             f"what is recorded of one step needs {show_bytes(recording_bytes)}, which is more than "
             f"{device_name()} has free; record fewer layers, or lower max_batch"
         )
-    room = cache_budget(free, _MAX_FRACTION, limits.scratch_bytes)
+    room = cache_budget(max(free - limits.state_bytes, 0), _MAX_FRACTION, limits.scratch_bytes)
     pages = limits.small_pages if needed <= limits.small_pages else limits.pages
     while pages > 1 and pages * limits.page_bytes > room:
         pages = pages * 3 // 4

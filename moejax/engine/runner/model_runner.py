@@ -31,6 +31,7 @@ from moejax.probes.request_probe import RequestProbe
 from moejax.probes.windows import SlotWindow, batch_probes, distribute_rows, with_bans, with_routes
 from moejax_kernels.errors import MoejaxError
 from moejax_models.cache import pages_for
+from moejax_models.config import has_recurrent_layers
 from moejax_models.decoder import Decoder
 
 
@@ -78,10 +79,12 @@ class ModelRunner:
         tokens_per_step: the most tokens that a slot generates in one step.
         recording: what one program of the current call may record.
         lookahead: how many later tokens the cache's entry for a token depends on.
+        is_recurrent: whether some layers keep a state for each slot in place of pages.
     """
 
     def __init__(self, model: Decoder, limits: Limits) -> None:
         self.limits, self.tokens_per_step, self.lookahead = limits, 1, 0
+        self.is_recurrent = has_recurrent_layers(model.config)
         # A CPU pays for padding and takes long over a step; an accelerator pays for each visit.
         on_cpu = jax.default_backend() == "cpu"
         self.min_chunk, self.max_chunk = (16, 512) if on_cpu else (512, PREFILL_CHUNK)
@@ -158,6 +161,13 @@ class ModelRunner:
         self._cache = cache
         distribute_rows(windows[:slots], done.recorded, is_packed=bool(probes.max_rows))
         return Chunk(done.output.hidden, done.last, starts[1 : slots + 1] - 1, done.logit_edits)
+
+    def copy_states(self, copies: Sequence[tuple[int, int]]) -> None:
+        """Copies the recurrent state of the first slot in each pair to the second."""
+        if copies:
+            pairs = padded([*copies, *[()] * (self.limits.state_slots - len(copies))], 2, 0)
+            arguments = self._take_cache(), pairs, np.int32(len(copies))
+            (self._cache,) = programs.copy_states(self._flat.whole, *arguments)
 
     def sample(self, chunk: Chunk, slots: Sequence[SlotState | None]) -> list[list[Sampled]]:
         """Samples each slot's first token from the prompt's last hidden state."""
@@ -261,7 +271,8 @@ class ModelRunner:
     # A `SpeculativeRunner` overrides the rest.
 
     def _new_cache(self) -> Any:
-        return new_cache(Decoder.empty_cache, (self._pages,), self._flat.whole)
+        sizes = self._pages, self.limits.state_slots
+        return new_cache(Decoder.empty_cache, sizes, self._flat.whole)
 
     def _prefill(
         self, cache: Any, tokens: Any, batch: Any, spans: Sequence[Span], probes: BatchProbes

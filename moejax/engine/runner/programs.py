@@ -21,8 +21,14 @@ from moejax.probes.capture import (
 )
 from moejax.probes.edits import RowEdits
 from moejax_kernels import RaggedBatch
-from moejax_models.cache import Cache
+from moejax_models.cache import Cache, with_state_copied
 from moejax_models.decoder import Decoder
+
+
+@program(lambda **_: "the copy of a recurrent state")
+def copy_states(model: Decoder, cache: Cache, pairs: jax.Array, count: jax.Array) -> tuple[Cache]:
+    """Copies states from one slot to another, for the first `count` of the `pairs` [slots, 2]."""
+    return (lax.fori_loop(0, count, lambda n, cache: with_state_copied(cache, *pairs[n]), cache),)
 
 
 @program(lambda num_generated, **_: f"sampling for batch {len(num_generated)}")
