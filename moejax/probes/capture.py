@@ -22,12 +22,21 @@ from moejax_models.layers.block_sparse import sparse_layers
 from moejax_models.point_names import Point
 from moejax_models.points import point_shapes
 
-RecordedPoints = tuple[tuple[str, tuple[int, ...]], ...]  # Each point's name, and its layers.
+# Each point's name, and its layers. If its shape differs among them, each shape has an entry.
+RecordedPoints = tuple[tuple[str, tuple[int, ...]], ...]
 Buffers = dict[str, Any]  # By a point's name, its values [rows, layers, ...].
 
 SUMS = "sums"  # The only entry of the buffers, if a reduction has summed the rows.
 _OUTSIDE_LAYERS = {"input", "logits"}  # These points have programs of their own in prefill.
 _SKIPPED = "a module of your own computes that step without it"
+
+
+def by_buffer(recorded: RecordedPoints) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Each entry by its key in the buffers: the point's name, unless an earlier entry has that."""
+    entries: dict[str, tuple[str, tuple[int, ...]]] = {}
+    for name, layers in recorded:
+        entries[f"{name} from layer {layers[0]}" if name in entries else name] = name, layers
+    return entries
 
 
 class Rules(NamedTuple):
@@ -232,14 +241,14 @@ def collect(model: Decoder, probes: BatchProbes, rows: ProbedRows, kept: list[Bu
         tokens = Token(*(array[packed] for array in rows.tokens))
         return {SUMS: probes.reduction(values, tokens, rows.wanted >= 0)}
     recorded = {}
-    for name, layers in probes.recorded:
+    for key, (name, layers) in by_buffer(probes.recorded).items():
         values = [value_at(layer, name) for layer in layers]
         if name == "moe.router_logits":  # Pruned layers have fewer, and the host cuts them again.
             most = max(value.shape[1] for value in values)
             values = [jnp.pad(value, ((0, 0), (0, most - value.shape[1]))) for value in values]
         if len({value.shape for value in values}) > 1:
             raise ArgumentError(f"to record {name}, every layer must report it in the same shape")
-        recorded[name] = jnp.stack(values, 1)
+        recorded[key] = jnp.stack(values, 1)
     return recorded
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moejax.probes.accumulation import Accumulator
-from moejax.probes.capture import Buffers, RecordedPoints, Rules
+from moejax.probes.capture import Buffers, RecordedPoints, Rules, by_buffer
 from moejax.probes.edits import CallEdits, group_edits
 from moejax.probes.intervention import FieldsInUse, Intervention, replay_of, rules_of
 from moejax.probes.positions import Positions
@@ -22,7 +22,8 @@ from moejax_models.point_names import ModelPoints, Point
 
 # The points that are as wide as the context, and those that have four bytes in any model.
 _OVER_KEYS = "attention.pattern", "attention.block_scores"
-_FOUR_BYTES = *_OVER_KEYS, "attention.blocks", "moe.router_logits", "moe.experts", "moe.weights"
+_FOUR_BYTES = {*_OVER_KEYS, "attention.blocks", "attention.log_decay", "attention.beta"}
+_FOUR_BYTES |= {"moe.router_logits", "moe.experts", "moe.weights"}
 
 
 class Job(NamedTuple):
@@ -53,6 +54,11 @@ class CallProbes:
     edits: CallEdits
     recorded: RecordedPoints
     keys: int
+
+    @functools.cached_property
+    def buffers(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The name and the layers of what each buffer holds, by its key."""
+        return by_buffer(self.recorded)
 
     def row_bytes(self, dtype: Any, keys: int | None = None) -> int:
         """The size of what is recorded of one token, where the activations have this dtype."""
@@ -86,7 +92,8 @@ class RequestProbe:
 
     def append(self, positions: np.ndarray, rows: np.ndarray, buffers: Buffers) -> None:
         """Copies the buffers' `rows`, in place of any earlier ones for those `positions`."""
-        own = {name: self._cut(name, a, len(self.wanted))[rows] for name, a in buffers.items()}
+        length = len(self.wanted)
+        own = {key: self._cut(key, buffers[key], length)[rows] for key in self.call.buffers}
         self._rows.append((positions, own))
 
     def trace(self, token_ids: Sequence[int]) -> Trace | None:
@@ -95,8 +102,8 @@ class RequestProbe:
         if call.recording is None:
             return None
         positions, values = call.recording.positions.of(length), dict[Point, np.ndarray]()
-        for name, layers in call.recorded:
-            stacked = self._collect(name, layers, positions, length)
+        for key, (name, layers) in call.buffers.items():
+            stacked = self._collect(key, positions, length)
             values |= {Point(n, name): array for n, array in zip(layers, stacked, strict=True)}
         for point in values:
             if point.name == "moe.router_logits":
@@ -105,13 +112,12 @@ class RequestProbe:
         ids = [token_ids[position] for position in positions]
         return call.recording.trace(positions, ids, list(map(call.token_text, ids)), values)
 
-    def _collect(
-        self, name: str, layers: Sequence[int], positions: np.ndarray, length: int
-    ) -> np.ndarray:
-        """A point's values [layers, positions, ...], with floats as float32."""
+    def _collect(self, key: str, positions: np.ndarray, length: int) -> np.ndarray:
+        """One buffer's values [layers, positions, ...], with floats as float32."""
+        name, layers = self.call.buffers[key]
         shape = self.call.points.shape(Point(layers[0], name), length)
         if self._rows and name not in _OVER_KEYS:  # A user's module may report another shape.
-            shape = self._rows[0][1][name].shape[2:]
+            shape = self._rows[0][1][key].shape[2:]
         dtype = np.int32 if name in ("moe.experts", "attention.blocks") else np.float32
         distinct, order = np.unique(positions, return_inverse=True)
         whole = np.empty((len(layers), len(distinct), *shape), dtype)
@@ -119,17 +125,17 @@ class RequestProbe:
         row_at[distinct] = np.arange(len(distinct))
         for held, buffers in self._rows:
             rows = row_at[held]
-            whole[:, rows[rows >= 0]] = self._cut(name, buffers[name], length)[rows >= 0].swapaxes(
+            whole[:, rows[rows >= 0]] = self._cut(key, buffers[key], length)[rows >= 0].swapaxes(
                 0, 1
             )
         return whole if np.array_equal(distinct, positions) else whole[:, order]
 
-    def _cut(self, name: str, rows: np.ndarray, length: int) -> np.ndarray:
+    def _cut(self, key: str, rows: np.ndarray, length: int) -> np.ndarray:
         """Cuts a value that is as wide as the context to a sequence of `length` tokens."""
+        name, layers = self.call.buffers[key]
         if name not in _OVER_KEYS:
             return rows
-        layer = dict(self.call.recorded)[name][0]
-        return rows[..., : self.call.points.shape(Point(layer, name), length)[-1]]
+        return rows[..., : self.call.points.shape(Point(layers[0], name), length)[-1]]
 
 
 def make_probes(
@@ -171,7 +177,8 @@ def make_probes(
         keys = max(job.max_length for job in jobs)
         if recording:  # A trace is cut to its length, so few widths need to be compiled.
             keys = min(max(1 << (keys - 1).bit_length(), 128), points.max_keys)
-    call = CallProbes(points, token_text, recording, accumulator, edits, _by_name(read), keys)
+    recorded = _by_name_and_shape(read, points)
+    call = CallProbes(points, token_text, recording, accumulator, edits, recorded, keys)
     probes = [
         RequestProbe(
             call,
@@ -190,9 +197,13 @@ def make_probes(
     return list(probes)
 
 
-def _by_name(points: Sequence[Point]) -> RecordedPoints:
-    names = sorted({point.name for point in points})
-    return tuple((name, tuple(sorted({n for n, own in points if own == name}))) for name in names)
+def _by_name_and_shape(read: Sequence[Point], points: ModelPoints) -> RecordedPoints:
+    """Router logits stay together, since those of pruned layers are padded."""
+    groups: dict[tuple[str, Any], list[int]] = {}
+    for point in sorted(set(read), key=lambda point: (point.name, point.layer)):
+        shape = None if point.name == "moe.router_logits" else points.shape(point)
+        groups.setdefault((point.name, shape), []).append(point.layer)
+    return tuple((name, tuple(layers)) for (name, _), layers in groups.items())
 
 
 def _check_fits_host(call: CallProbes, masks: Sequence[np.ndarray]) -> None:
@@ -202,7 +213,7 @@ def _check_fits_host(call: CallProbes, masks: Sequence[np.ndarray]) -> None:
     needed, free = sum(sizes) + max(sizes), free_on_host()  # A trace is a copy of its rows.
     if free is not None and needed > free:
         raise OutOfMemoryError(
-            f"recording {' and '.join(name for name, _ in call.recorded)} needs "
+            f"recording {' and '.join(dict(call.recorded))} needs "
             f"{show_bytes(needed)}, and this machine has {show_bytes(free)} free; ask for fewer "
             "layers, positions, prompts or new tokens, or sum them with lm.accumulate"
         )

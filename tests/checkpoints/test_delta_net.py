@@ -123,6 +123,17 @@ def test_points_edits_and_scores_on_a_mesh():
     np.testing.assert_allclose(many.score(*pairs), one.score(*pairs), 1e-5)
 
 
+def test_one_name_is_recorded_in_layers_of_both_kinds():
+    lm, prompt, record = tiny.load(QWEN3_5), [5, 6, 7], moejax.Record(values="*.attention.heads")
+    trace = lm.generate(prompt, max_new_tokens=3, ignore_eos=True, record=record).trace
+    assert [value.shape for value in trace.values.values()] == [(5, 6, 7), (5, 6, 12), (5, 6, 7)]
+    outputs = lm.trace(trace.token_ids, moejax.Record(values="*.attention.output")).values
+    for number, layer in enumerate(lm.model.layers):
+        heads = trace.values[f"layers.{number}.attention.heads"].reshape(5, -1)
+        want = outputs[f"layers.{number}.attention.output"]
+        assert testing.error(heads @ layer.attention.o.weight[...].T, want) < 1e-5
+
+
 def test_the_points_are_the_delta_rules_inputs():
     """A head whose memory is wiped at a token gives, before its norm, only that token's value."""
     lm, name = tiny.load(QWEN3_5), "layers.0.attention."
