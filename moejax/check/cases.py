@@ -38,6 +38,7 @@ FORMATS = ("bfloat16", "fp8-block", "fp8-channel", "fp8-tensor", "mxfp8", "mxfp4
 _TOKENS = (1, 24, 640)  # One for each kind of GEMM kernel: GEMV, small tiles and large tiles.
 # For each phase, the new tokens and the lengths of some sequences, one of which is idle.
 _PHASES = {"decode": ([1, 0, 1], [700, 0, 130]), "prefill": ([300, 0, 20], [700, 0, 20])}
+_FEW_QUERIES = _PHASES | {"prefill": ([30, 0, 20], [700, 0, 20])}  # For slow references.
 _ATTENTION_BOUND = 5e-3  # Rounding the output to bfloat16 costs 1.7e-3, and the weights as much.
 
 
@@ -295,7 +296,7 @@ def _block_selection(phase: str, rng: Generator) -> Case:
 
 def _token_selection(phase: str, rng: Generator) -> Case:
     """The inputs are small integers, so every score is exact and the tokens must match."""
-    counts, lengths = _PHASES[phase]
+    counts, lengths = _FEW_QUERIES[phase]
     batch = testing.ragged_batch(rng, counts, lengths, PAGE_SIZE)
     q = rng.integers(-4, 5, (sum(counts), 64, 128)).astype(jnp.bfloat16)
     weights = rng.integers(-4, 5, q.shape[:2]).astype(np.float32)
@@ -311,7 +312,7 @@ def _token_selection(phase: str, rng: Generator) -> Case:
 
 def _sparse_latent_attention(phase: str, backend: str, rng: Generator) -> Case:
     """Each query gets 300 random positions, of which those after its own are empty."""
-    counts, lengths = _PHASES[phase]
+    counts, lengths = _FEW_QUERIES[phase]
     batch = testing.ragged_batch(rng, counts, lengths, PAGE_SIZE)
     q_latent, q_rope = (testing.normal(rng, (sum(counts), 64, n), "bfloat16") for n in (512, 64))
     parts = [[testing.normal(rng, (n, 1, d), "bfloat16") for n in lengths] for d in (64, 512)]

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from moejax.bench import attention as attention_bench
 from moejax.bench import delta_net as delta_net_bench
+from moejax.bench import dsa as dsa_bench
 from moejax.bench import linear as linear_bench
 from moejax.bench import mla as mla_bench
 from moejax.bench import model as model_bench
@@ -97,6 +98,25 @@ def msa(
     """Time MiniMax-M3's block selection and sparse attention."""
     cases = msa_bench.cases(phase, length, batch)
     write_rows(msa_bench.run(cases, options.kv_cache, backend), len(cases), json)
+
+
+@app.command()
+@flags.with_load_flags("kv_cache")
+def dsa(
+    options: LoadOptions,
+    shape: Annotated[
+        list[str], Option(help=f"A layer's heads; repeatable: {', '.join(dsa_bench.SHAPES)}.")
+    ] = ["deepseek-v3.2"],
+    phase: Annotated[str, Option(help="prefill, decode or both.")] = "both",
+    length: Annotated[list[int], Option(help="Tokens of context; repeatable.")] = [],
+    batch: Annotated[list[int], Option(help="Sequences in decode; repeatable.")] = [32],
+    backend: KernelBackend = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Time token selection and sparse latent attention, beside dense latent attention."""
+    cases = msa_bench.cases(phase, length, batch)
+    rows = dsa_bench.run(shape, cases, options.kv_cache, backend)
+    write_rows(rows, len(shape) * len(cases), json)
 
 
 @app.command()

@@ -1,14 +1,16 @@
+import dataclasses
 import json
 import os
 import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from moejax.bench import moe, workloads
+from moejax.bench import dsa, moe, workloads
 from moejax.cli import app, output
 from tests.support import tiny
 from tests.support.errors import refused
@@ -107,6 +109,31 @@ def test_bench_msa_and_mla():
     assert prefill["us"] > prefill["attend_us"]
     row = json.loads(run("bench", "mla", "--heads", 16, "--batch", 8, "--length", 256, "--json"))
     assert row["gb_s"] == pytest.approx(8 * 256 * 576 * 2 / row["us"] / 1e3, abs=0.1)
+
+
+@pytest.mark.slow
+def test_bench_dsa(monkeypatch):
+    """With calls of 1 ms, a prompt of three chunks takes 3, and its queries see 1 to 22 tokens."""
+
+    def time_us(function, shared, inputs):
+        assert np.isfinite(np.float32(jax.jit(function)(shared, inputs[-1]))).all()
+        return 1e3
+
+    config = tiny.load("token-sparse/deepseek_v32").model.config.layers[0].attention
+    monkeypatch.setattr(dsa, "SHAPES", {"tiny": dataclasses.replace(config, heads=4000)})
+    monkeypatch.setattr(dsa, "CHUNK", 16)
+    monkeypatch.setattr(dsa, "time_us", time_us)
+    flags = "--shape", "tiny", "--length", 40, "--json"
+    prefill, decode = map(json.loads, run("bench", "dsa", *flags).splitlines())
+    assert (prefill["us"], prefill["dense_us"], decode["us"], decode["batch"]) == (
+        3e3,
+        3e3,
+        1e3,
+        32,
+    )
+    per_token = 2 * 4000 * (40 + 16 + 40)
+    assert prefill["attend_tflop_s"] == round((253 + 18 * 22) * per_token / 3e9, 2)
+    assert decode["attend_tflop_s"] == round(32 * 22 * per_token / 1e9, 2)
 
 
 def test_bench_attention():
