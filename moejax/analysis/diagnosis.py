@@ -20,7 +20,7 @@ from moejax.probes.request_probe import Job
 from moejax.text.prompts import Prompt
 from moejax_kernels.errors import ArgumentError
 from moejax_models.config import ModelConfig, expert_layers
-from moejax_models.layers.block_sparse import sparse_layers
+from moejax_models.layers.selection import sparse_layers
 
 _MARGIN = 3  # How many times the expected rounding error is a fault.
 _MIN_TOKENS = 3  # The fewest tokens in a group whose median error counts.

@@ -24,7 +24,7 @@ from moejax_models import sizes
 from moejax_models.config import ModelConfig, has_recurrent_layers, with_layers
 from moejax_models.decoder import Decoder, LayerStack
 from moejax_models.eagle import Draft
-from moejax_models.layers.block_sparse import with_top_blocks
+from moejax_models.layers.selection import with_top_blocks
 from moejax_models.parallel.mesh import Parallel
 from moejax_models.parallel.sharding import ShardingError
 from moejax_models.presets import PRESETS

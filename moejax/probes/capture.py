@@ -18,7 +18,7 @@ from moejax_models.cache import Cache
 from moejax_models.config import ModelConfig, expert_layers
 from moejax_models.context import Step
 from moejax_models.decoder import Decoder, Output
-from moejax_models.layers.block_sparse import sparse_layers
+from moejax_models.layers.selection import sparse_layers
 from moejax_models.point_names import Point
 from moejax_models.points import point_shapes
 

@@ -14,7 +14,7 @@ from moejax.probes.recording import Trace
 from moejax_kernels.errors import ArgumentError, check_integer
 from moejax_models.cache import PAGE_SIZE
 from moejax_models.config import ModelConfig, expert_layers
-from moejax_models.layers.block_sparse import sparse_layers
+from moejax_models.layers.selection import sparse_layers
 from moejax_models.point_names import ModelPoints
 
 

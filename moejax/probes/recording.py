@@ -12,7 +12,7 @@ from moejax.utils import display
 from moejax.utils.arguments import as_tuple
 from moejax_kernels.errors import ArgumentError, check_integer
 from moejax_models.config import expert_layers
-from moejax_models.layers.block_sparse import sparse_layers
+from moejax_models.layers.selection import sparse_layers
 from moejax_models.point_names import ModelPoints, Point
 
 

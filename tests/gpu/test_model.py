@@ -16,7 +16,7 @@ from moejax.probes.capture import BatchProbes, probed_forward
 from moejax_kernels import RaggedBatch, testing
 from moejax_models.config import expert_layers
 from moejax_models.context import KernelOptions
-from moejax_models.layers.block_sparse import sparse_layers
+from moejax_models.layers.selection import sparse_layers
 from moejax_models.weights.specs import size_in_bytes
 
 pytestmark = pytest.mark.gpu

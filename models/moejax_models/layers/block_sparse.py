@@ -9,7 +9,7 @@ from flax import nnx
 from jax import lax
 
 from moejax_kernels import Selection, select_blocks, sparse_attention, write_pages
-from moejax_kernels.errors import ArgumentError, check_integer
+from moejax_kernels.errors import ArgumentError
 from moejax_kernels.ops.block_select import block_scores, drop_banned, top_blocks
 from moejax_kernels.paging import empty_pages
 from moejax_models.cache import PAGE_SIZE, LayerCache, pages_for
@@ -157,30 +157,3 @@ class BlockSparseConfig(SparseConfig, GqaConfig):
     def describe(self) -> str:
         blocks = f", over the top {self.selection.top_k} blocks of {self.selection.block_size}"
         return super().describe() + ("" if self.dense else blocks)
-
-
-def sparse_layers(config: ModelConfig) -> dict[int, SparseConfig]:
-    """The config of each layer that selects blocks, by layer number."""
-    attentions = enumerate(layer.attention for layer in config.layers)
-    return {n: one for n, one in attentions if isinstance(one, SparseConfig) and one.selects}
-
-
-def with_top_blocks(config: ModelConfig, top_blocks: int | str | None) -> ModelConfig:
-    """The config with another number of blocks for each query, or with "all": dense attention."""
-    if top_blocks is None:
-        return config
-    if not any(isinstance(layer.attention, SparseConfig) for layer in config.layers):
-        raise ArgumentError(f"top_blocks needs sparse attention, which this {config.family} lacks")
-    if top_blocks != "all":
-        check_integer("top_blocks, unless it is 'all',", top_blocks, 1)
-
-    def change(attention: Any) -> Any:
-        if not isinstance(attention, SparseConfig):
-            return attention
-        if top_blocks == "all":
-            return dataclasses.replace(attention, dense=True)
-        selection = dataclasses.replace(attention.selection, top_k=int(top_blocks))
-        return dataclasses.replace(attention, selection=selection, dense=False)
-
-    layers = (dataclasses.replace(one, attention=change(one.attention)) for one in config.layers)
-    return dataclasses.replace(config, layers=tuple(layers))

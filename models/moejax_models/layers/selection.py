@@ -1,9 +1,11 @@
 """What the kinds of sparse attention have in common: an indexer, and a rule for what it selects."""
 
 import dataclasses
+from typing import Any
 
 from moejax_kernels import Selection
-from moejax_models.config import AttentionConfig
+from moejax_kernels.errors import ArgumentError, check_integer
+from moejax_models.config import AttentionConfig, ModelConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,3 +42,30 @@ class SparseConfig(AttentionConfig):
     def tokens_read(self, context: int) -> int:
         budget = self.selection.top_k * self.selection.block_size
         return context if self.dense else min(context, budget)
+
+
+def sparse_layers(config: ModelConfig) -> dict[int, SparseConfig]:
+    """The config of each layer that selects blocks, by layer number."""
+    attentions = enumerate(layer.attention for layer in config.layers)
+    return {n: one for n, one in attentions if isinstance(one, SparseConfig) and one.selects}
+
+
+def with_top_blocks(config: ModelConfig, top_blocks: int | str | None) -> ModelConfig:
+    """The config with another number of blocks for each query, or with "all": dense attention."""
+    if top_blocks is None:
+        return config
+    if not any(isinstance(layer.attention, SparseConfig) for layer in config.layers):
+        raise ArgumentError(f"top_blocks needs sparse attention, which this {config.family} lacks")
+    if top_blocks != "all":
+        check_integer("top_blocks, unless it is 'all',", top_blocks, 1)
+
+    def change(attention: Any) -> Any:
+        if not isinstance(attention, SparseConfig):
+            return attention
+        if top_blocks == "all":
+            return dataclasses.replace(attention, dense=True)
+        selection = dataclasses.replace(attention.selection, top_k=int(top_blocks))
+        return dataclasses.replace(attention, selection=selection, dense=False)
+
+    layers = (dataclasses.replace(one, attention=change(one.attention)) for one in config.layers)
+    return dataclasses.replace(config, layers=tuple(layers))
