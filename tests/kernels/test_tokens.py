@@ -21,6 +21,8 @@ from moejax_kernels import (
 from moejax_kernels.ops import token_select
 from moejax_kernels.ops.sparse_mla import reference as attention_reference
 from moejax_kernels.ops.token_select import reference
+from moejax_kernels.paging import CHUNK
+from moejax_models import presets
 from tests.support import simulate
 from tests.support.errors import refused
 
@@ -157,6 +159,22 @@ def test_the_gradient_of_the_scores(rng, backend):
     for array, gradient in zip(arrays, jax.jit(jax.grad(objective))(arrays), strict=True):
         product = np.nan_to_num(np.float32(array)) * np.float32(gradient)
         assert product.sum() == pytest.approx(total, rel=4e-3)
+
+
+def test_the_scratch_of_selection_grows_with_the_context_as_the_memory_plan_says():
+    config = presets.preset("glm-5").layers[0].attention
+
+    def scratch(context):
+        shaped, pages = jax.ShapeDtypeStruct, context // 128
+        batch = RaggedBatch(*(shaped(shape, "int32") for shape in [(2,), (1,), (1, pages)]))
+        q, keys = shaped((CHUNK, 32, 128), "bfloat16"), shaped((pages, 1, 128, 128), "bfloat16")
+        select = jax.jit(functools.partial(select_tokens, top_k=2048))
+        prefer = shaped((1, context), "int8")
+        lowered = select.lower(q, shaped((CHUNK, 32), "float32"), keys, batch, prefer=prefer)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    planned = 4 * CHUNK * (config.scratch_floats(2**17) - config.scratch_floats(2**16))
+    assert planned / 4 < scratch(2**17) - scratch(2**16) <= planned
 
 
 def test_bad_arguments(rng):
