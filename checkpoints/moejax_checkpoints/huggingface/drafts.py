@@ -73,8 +73,7 @@ class DraftCheckpoint(HuggingFaceCheckpoint):
             if not any(name.startswith("eagle_linear.") for name in tensors):
                 raise CheckpointError(f"{self.files.folder} has no eagle_linear, so it is no draft")
             return
-        names = eagle3.names(tensors, len(self.draft_config.taps))
-        self._family = dataclasses.replace(self._family, names=names)
+        self._names = eagle3.names(tensors, len(self.draft_config.taps))
         size = self.draft_config.head_size
         partial = size != self.config.vocab_size
         self.draft_config = dataclasses.replace(
