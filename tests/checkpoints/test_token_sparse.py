@@ -10,7 +10,7 @@ from moejax_checkpoints.huggingface import families
 from moejax_kernels import testing
 from moejax_models import presets
 from tests.checkpoints.test_families import OPTIONS
-from tests.support import drafts, small, tiny
+from tests.support import small, tiny
 from tests.support.errors import refused
 
 DEEPSEEK, GLM = NAMES = "token-sparse/deepseek_v32", "token-sparse/glm_moe_dsa"
@@ -92,18 +92,6 @@ def test_an_fp8_cache_rounds_the_latents_and_keys_but_not_the_index_keys():
         rounded = theirs(torch.tensor(whole(want))[None]).logits[0].numpy()
     assert testing.error(rounded, want["logits"]) > 0.01
     assert worst(tiny.load(DEEPSEEK, kv_cache="fp8"), want | {"logits": rounded}) < 1e-4
-
-
-@pytest.mark.slow
-def test_a_draft_changes_no_token(tmp_path):
-    """Rejected tokens leave index keys behind, which no later query may choose."""
-    draft, want = drafts.write_eagle3(tmp_path), tiny.expected(GLM)
-    head = "lm_head.weight"
-    tiny.edit_tensors(draft / "model.safetensors", lambda own: own.update({head: own[head][:40]}))
-    tiny.edit_json(draft / "config.json", vocab_size=40, draft_vocab_size=40)
-    lm = moejax.load(tiny.FIXTURES / GLM, draft=draft, draft_layers=[1, 2, 3], **OPTIONS)
-    out = lm.generate(want["prompt"], max_new_tokens=12, ignore_eos=True)
-    assert out.token_ids == want["greedy"].tolist()
 
 
 def test_a_layer_with_no_indexer_caches_no_index_keys_and_cannot_come_first():

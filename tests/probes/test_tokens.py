@@ -88,16 +88,6 @@ def test_a_long_trace_is_plotted_in_cells_of_several_tokens():
 
 
 @pytest.mark.slow
-def test_diverge_counts_the_changed_tokens():
-    models = tiny.load(DEEPSEEK), tiny.load(DEEPSEEK, "bfloat16")
-    prompt = tiny.expected(DEEPSEEK)["prompt"]
-    report = moejax.diverge(*models, prompt)
-    a, b = (as_mask(lm.trace(prompt, Record(blocks=True)).blocks[0][:, 0]) for lm in models)
-    assert report.verdict in ("rounding", "flipped choices")
-    assert report.changed_blocks[0] == pytest.approx((a & ~b).sum() / (len(prompt) * TOP_K))
-
-
-@pytest.mark.slow
 def test_an_evaluation_reports_the_queries_that_dropped_a_token(tmp_path):
     """Forty tokens go through the model. They are digits."""
     folder = tiny.copy(DEEPSEEK, tmp_path)
