@@ -82,6 +82,7 @@ class Engine:
                 prefetching.result()
                 on_step(slots, 0, generated)
                 for request in scheduler.retire():
+                    runner.copier.wait()
                     on_finish(request)
 
     def unembed(self, residual: np.ndarray) -> np.ndarray:
@@ -124,7 +125,7 @@ class Engine:
             self.runner.copy_states(list(filter(None, copies)))
         chunk = self.runner.prefill(spans, table)
         requests = [slot.request if slot else None for slot in slots]
-        scoring.read_out(self.runner, chunk, spans, requests)
+        scoring.read_out(chunk, spans, requests)
         ready = [r if span.ends_prompt else None for r, span in zip(requests, spans, strict=True)]
         states = [request.decode_state() if request else None for request in ready]
         return _deliver(ready, self.runner.sample(chunk, states)) if any(states) else 0

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from moejax.engine.request import Request
+from moejax.engine.runner.head import Chunk
 from moejax.engine.runner.inputs import Span
-from moejax.engine.runner.model_runner import Chunk, ModelRunner
 from moejax.probes.request_probe import RequestProbe
 from moejax_kernels.errors import MoejaxError
 
@@ -68,14 +68,12 @@ def scoring_requests(
     return list(requests.values())
 
 
-def read_out(
-    runner: ModelRunner, chunk: Chunk, spans: Sequence[Span], requests: Sequence[Any]
-) -> None:
+def read_out(chunk: Chunk, spans: Sequence[Span], requests: Sequence[Any]) -> None:
     """Gives each slot's request what it wants of a chunk's logits."""
     starts = list(itertools.accumulate((len(span.tokens) for span in spans), initial=0))
     slots = [slot for slot in zip(requests, spans, starts, strict=False) if slot[1].tokens]
     if isinstance(slots[0][0], LogitsRequest):
-        logits = runner.logits(chunk, starts[-1])
+        logits = chunk.logits(starts[-1])
         for request, span, start in slots:
             if request.logits is None:
                 request.logits = np.empty((len(request.prompt), logits.shape[1]), np.float32)
@@ -84,7 +82,7 @@ def read_out(
     elif isinstance(slots[0][0], ScoringRequest):
         targets = [(at + row, *rest) for one, span, at in slots for row, *rest in one.targets(span)]
         rows, tokens = (np.array([target[n] for target in targets], np.int32) for n in (0, 1))
-        logprobs, greedy = runner.token_logprobs(chunk, rows, tokens)
+        logprobs, greedy = chunk.token_logprobs(rows, tokens)
         if np.isnan(logprobs).any():  # An edit may rightly give a token minus infinity.
             raise MoejaxError(
                 "the model's logits are not finite; check its weights, and any edit, for NaN or "

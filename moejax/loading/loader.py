@@ -4,15 +4,18 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from moejax.engine.engine import Engine
 from moejax.engine.request import GenerationRequest
+from moejax.engine.runner import compile_cache
 from moejax.engine.runner.model_runner import ModelRunner
 from moejax.engine.runner.params import SamplingParams
 from moejax.engine.runner.speculative import SpeculativeRunner
+from moejax.engine.runner.warm_up import warming_up
 from moejax.loading import backends, edits, folding
 from moejax.loading.abstract_model import AbstractModel, M, RegionReader
 from moejax.loading.options import LoadOptions
@@ -99,13 +102,18 @@ def load_checkpoint(source: str | os.PathLike[str], options: LoadOptions) -> Loa
     checkpoint = open_checkpoint(source, options.revision, options.layers)
     target = abstract_target(checkpoint, options)
     draft = open_draft(target.whole.config, options)
-    ModelPlan.make(target, abstract_draft(draft, options) if draft else None, options)
+    plan = ModelPlan.make(target, abstract_draft(draft, options) if draft else None, options)
     stops, tokenizer = checkpoint.eos_token_ids(), checkpoint.tokenizer(options.trust_remote_code)
     # A fine-tuned model often ends its turn with a token that only its tokenizer names.
     eos = None if tokenizer is None else tokenizer.eos_token_id
     stops += [eos] if eos is not None and eos < checkpoint.config.vocab_size else []
     kept, eos_token_ids = source_of(checkpoint), tuple(dict.fromkeys(stops))
-    plan, engine = _build_engine(*_locate(checkpoint, target), draft, options)
+    # A draft has other programs, and the processes of a mesh must compile theirs in one order.
+    warms_up = kept.repository and not draft and options.kernels.parallel.devices == 1
+    with warming_up(plan.target.shard, plan.limits) if warms_up else nullcontext() as warm_up:
+        located = _locate(checkpoint, target)
+    plan, engine = _build_engine(*located, draft, options)
+    engine.runner.warm_up = warm_up
     return LoadedModel(os.fspath(source), options, plan, engine, kept, tokenizer, eos_token_ids)
 
 
@@ -150,8 +158,9 @@ def _build_engine(
         abstract, read_draft = _locate(draft, abstract_draft(draft, options))
     plan = ModelPlan.make(target, abstract, options)
     backends.warn_of_slow_kernels(plan.target.shard, plan.limits.max_context)
-    model = target.build("Loading weights", read)
-    target, folding_error = folding.fold(model, plan.target, options)
+    with compile_cache.keeping():
+        model = target.build("Loading weights", read)
+        target, folding_error = folding.fold(model, plan.target, options)
     plan = dataclasses.replace(plan, target=target, folding_error=folding_error)
     if abstract is None:
         return plan, Engine(ModelRunner(model, plan.limits))

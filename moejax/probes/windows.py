@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -91,3 +92,20 @@ def distribute_rows(slots: Sequence[SlotWindow], buffers: Buffers, is_packed: bo
         rows = packed_rows + np.arange(len(offsets)) if is_packed else slot.place + offsets
         probe.append(slot.position + offsets, rows, buffers)
         packed_rows += len(offsets)
+
+
+class RowCopier:
+    """Runs `distribute_rows` in another thread, so that the device can decode meanwhile."""
+
+    def __init__(self) -> None:
+        self._thread, self._copying = ThreadPoolExecutor(1), list[Future[None]]()
+
+    def start(self, slots: Sequence[SlotWindow], buffers: Buffers) -> None:
+        """Waits for the last buffers first, so that the device holds at most two sets."""
+        self.wait()
+        if any(slot.probe and slot.probe.call.recorded for slot in slots):
+            self._copying.append(self._thread.submit(distribute_rows, slots, buffers, False))
+
+    def wait(self) -> None:
+        while self._copying:
+            self._copying.pop().result()

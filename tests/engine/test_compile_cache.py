@@ -2,34 +2,33 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import compilation_cache, config
 
+import moejax_kernels as kernels
 from moejax.engine.runner import compile_cache
 from moejax.engine.runner.compile_cache import CheckedStore
-from moejax_kernels import Routing, devices, route, triton_builds
+from moejax_kernels import Routing, devices, linear, route, triton_builds
+from moejax_kernels.quantization.formats import abstract_quantized
 from tests.support import simulate, tiny
 
-# Each of its arguments names a change to make before the model runs. It prints the logits' bytes,
-# and the layer programs that came from the cache.
+# Each argument after the folder names a change to make before the model runs, as a new process
+# would run it. For each, it prints the logits, and whether the layer's program was in the cache.
 SCRIPT = """
 import json, logging, sys
-import jax, jaxlib, moejax
+import jax, moejax
 from flax import nnx
 
-folder, change = sys.argv[1:]
-hits = []
 class Hits(logging.Handler):
     def emit(self, record):
         hits.append("cache hit for 'jit_run_layer'" in record.getMessage())
-logger = logging.getLogger("jax._src.compiler")
-logger.addHandler(Hits())
-logger.setLevel(logging.DEBUG)
-logger.propagate = False
 
 class Cooled(nnx.Module):
     def __init__(self, router):
@@ -37,65 +36,77 @@ class Cooled(nnx.Module):
     def __call__(self, x):
         return self.router(x) / float(change.split()[1])
 
-if change == "version":
-    jax._src.cache_key.jaxlib_version_str += ".post1"
-settings = dict(jax.config.values)
-options = {"kv_cache": "fp8"} if change == "option" else {}
-lm = moejax.load(folder, dtype="float32", layers=1, cache_bytes=2**20, **options)
-moe = lm.model.layers[0].moe
-if change == "weight":
-    moe.router.weight[...] /= 8
-if change.startswith("module"):
-    moe.router = Cooled(moe.router)
-logits = lm.logits([1, 2, 3]).tolist()
-jax.jit(lambda x: jax.numpy.linalg.inv(x))(jax.numpy.eye(3))
-assert dict(jax.config.values) == settings and jax._src.compilation_cache._cache is None
-print(json.dumps({"logits": logits, "hit": any(hits)}))
+logger = logging.getLogger("jax._src.compiler")
+logger.addHandler(Hits())
+logger.setLevel(logging.DEBUG)
+logger.propagate = False
+moejax.engine.runner.compile_cache._MIN_SECONDS = 0
+for change in sys.argv[2:]:
+    jax.clear_caches()
+    if change == "version":
+        jax._src.cache_key.jaxlib_version_str += ".post1"
+    if change == "off":
+        jax.config.update("jax_enable_compilation_cache", False)
+    hits, settings = [], dict(jax.config.values)
+    options = {"kv_cache": "fp8"} if change == "option" else {}
+    lm = moejax.load(sys.argv[1], dtype="float32", layers=1, cache_bytes=2**20, **options)
+    moe = lm.model.layers[0].moe
+    if change == "weight":
+        moe.router.weight[...] /= 8
+    if change.startswith("module"):
+        moe.router = Cooled(moe.router)
+    logits = lm.logits([1, 2, 3]).tolist()
+    assert dict(jax.config.values) == settings and jax._src.compilation_cache._cache is None
+    print(json.dumps([logits, any(hits)]))
 """
 
 
-def run_script(home, change="", **more):
+def run_script(home, *changes):
+    """The logits after each change, and whether each found its program."""
     env = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
-    command = [sys.executable, "-c", SCRIPT, tiny.FIXTURES / "granite", change]
-    result = subprocess.run(
-        command, env=env | {"XDG_CACHE_HOME": str(home), **more}, capture_output=True, text=True
-    )
+    command = [sys.executable, "-c", SCRIPT, tiny.FIXTURES / "granite", *changes]
+    env["XDG_CACHE_HOME"] = str(home)
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "Warning" not in result.stderr
-    printed = json.loads(result.stdout)
-    return np.array(printed["logits"]), printed["hit"]
+    logits, hits = zip(*map(json.loads, result.stdout.splitlines()), strict=True)
+    return np.array(logits), hits
 
 
 @pytest.mark.slow
 def test_a_change_never_meets_a_stale_program(tmp_path):
-    want, hit = run_script(tmp_path)
-    assert not hit
-    assert not list(tmp_path.glob("moejax/compiled/jit__lambda*"))  # That is the user's program.
-
-    # A weight is an argument, so its program is the same. Dividing by 8 is exact.
-    cooled, hit = run_script(tmp_path, "weight")
-    assert hit
-    assert np.abs(cooled - want).max() > 1e-3
-    for change, expected in [("module 1", want), ("module 8", cooled), ("version", want)]:
-        got, hit = run_script(tmp_path, change)
-        np.testing.assert_allclose(got, expected, atol=1e-5)
-        assert not hit or change == "module 1"  # Dividing by 1 may leave the program as it was.
-    got, hit = run_script(tmp_path, "option")
-    assert not hit
-    assert np.abs(got - want).max() > 1e-4
+    (want, by_2), hits = run_script(tmp_path, "none", "module 2")
+    assert hits == (False, False)
+    changes = "none", "weight", "module 2", "module 8", "option", "version", "off"
+    logits, hits = run_script(tmp_path, *changes)
+    got = dict(zip(changes, logits, strict=True))
+    # A weight is an argument, so its program is the same.
+    assert hits == (True, True, True, False, False, False, False)
+    np.testing.assert_array_equal([got["none"], got["version"], got["off"]], [want] * 3)
+    np.testing.assert_array_equal(got["module 2"], by_2)
+    np.testing.assert_allclose(got["module 8"], got["weight"], atol=1e-5)
+    assert min(np.abs(got["module 8"] - by_2).max(), np.abs(got["option"] - want).max()) > 1e-4
 
 
 @pytest.mark.slow
-def test_a_damaged_cache_heals_and_can_be_turned_off(tmp_path):
-    want, _ = run_script(tmp_path, JAX_ENABLE_COMPILATION_CACHE="false")
-    assert not list(tmp_path.iterdir())
-    run_script(tmp_path)
-    (path,) = tmp_path.glob("moejax/compiled/jit_run_layer*")
-    path.write_bytes(path.read_bytes()[:-1])
-    got, hit = run_script(tmp_path)
-    assert not hit
-    np.testing.assert_array_equal(got, want)
-    assert CheckedStore(path.parent).get(path.name)
+def test_the_commands_damaged_cache_heals(tmp_path):
+    command = [sys.executable, "-m", "moejax", "generate", tiny.FIXTURES / "granite"]
+    command += ["--prompt", "Hi", "--max-new-tokens", "4"]
+    env = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+
+    def generate():
+        with_cache = env | {"XDG_CACHE_HOME": str(tmp_path)}
+        result = subprocess.run(command, env=with_cache, capture_output=True, check=True)
+        assert b"Warning" not in result.stderr
+        return result.stdout
+
+    want, folder = generate(), tmp_path / "moejax/compiled"
+    paths = [*folder.glob("jit_run_layer*"), *folder.glob("jit_decode*")]
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:-1])
+    assert len(paths) == 2
+    assert generate() == want
+    assert all(CheckedStore(folder).get(path.name) for path in paths)
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + b"?"])
@@ -123,13 +134,12 @@ def test_a_folder_that_cannot_be_written_is_reported(tmp_path):
         CheckedStore(tmp_path / "file" / "compiled").put("key", b"")
 
 
-def test_the_users_folder_stays_jaxs_own():
-    from jax._src import compilation_cache
-
-    tiny.load().logits([1])
-    before = compilation_cache._cache
-    with compile_cache.keeping():
-        assert (compilation_cache._cache is before) == (jax.default_backend() == "cpu")
+def test_the_users_own_folder_stays_jaxs(tmp_path):
+    with config.compilation_cache_dir(str(tmp_path)), compile_cache.keeping():
+        assert not isinstance(compilation_cache._cache, CheckedStore)
+        triton_builds.store.put("key", b"")
+    assert (tmp_path / "moejax-kernels" / "key").exists()
+    assert triton_builds.store is None
 
 
 @pytest.mark.skipif(not simulate.AVAILABLE, reason=simulate.NEEDS)
@@ -153,3 +163,24 @@ def test_a_kept_triton_build_lowers_to_the_same_program(tmp_path, monkeypatch):
     assert len(set(built)) == len(list(tmp_path.iterdir())) == 3
     monkeypatch.setattr(CUDABackend, "make_ptx", None)
     assert [lowered(*case) for case in cases] == built
+
+
+@pytest.mark.slow
+def test_a_mosaic_kernel_lowers_alike_whatever_came_before():
+    """Otherwise a script that makes its calls in another order would miss the cache."""
+
+    def lowered(experts):
+        shapes = [(4, 128, 256)] * 2 + [(4, 256, 128)] if experts else [(128, 256)]
+        weights = [abstract_quantized(shape, "fp8-block") for shape in shapes]
+        x, ids = jnp.zeros((256, 256), jnp.bfloat16), jnp.zeros((256, 2), jnp.int32)
+        inputs, operation = ((x, ids, ids / 2), kernels.experts) if experts else ((x,), linear)
+        run = jax.jit(lambda weights: operation(*inputs, *weights, backend="mosaic"))
+        text = run.trace(weights).lower(lowering_platforms=("cuda",)).as_text()
+        return re.findall(r'kernel_hash = "(.*?)", ', text)
+
+    with simulate.launches(90):
+        alone = lowered(experts=True)
+    with simulate.launches(90):
+        lowered(experts=False)
+        assert lowered(experts=True) == alone
+    assert len(alone) == 2

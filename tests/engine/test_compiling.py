@@ -10,9 +10,10 @@ import numpy as np
 
 import moejax
 from moejax import Intervention, Record
-from moejax.engine.runner import prefill, programs
+from moejax.engine.runner import prefill, programs, warm_up
 from moejax.engine.runner.program import Program, only_traced, program
 from moejax.utils import progress
+from moejax_checkpoints import hub
 from tests.support import tiny
 from tests.support.compiles import compilations
 
@@ -93,3 +94,31 @@ def test_a_program_that_was_started_ahead_is_compiled_once_and_elsewhere():
         jax.monitoring.unregister_event_duration_listener(note)
     assert len(threads) == 1
     assert threads[0] is not threading.current_thread()
+
+
+def test_what_is_compiled_during_a_download_serves_the_first_call(monkeypatch):
+    """Here the download of the weights lasts until all the programs have been started."""
+
+    def download(repository, revision, patterns):
+        if "model.safetensors" in patterns:
+            warm_up._TRACER.submit(int).result()
+        return tiny.FIXTURES / "granite"
+
+    want = tiny.load().generate([1, 2], max_new_tokens=3)
+    monkeypatch.setattr(warm_up, "_PATIENCE", 0)
+    monkeypatch.setattr(hub, "_download", download)
+    for compiled in (prefill.run_layer, programs.decode, programs.first_token):
+        compiled.jitted.clear_cache()
+    lm = moejax.load("someone/model", dtype="float32", cache_bytes=2**22)
+    assert lm.loaded.engine.runner.warm_up.exception() is None
+    with compilations() as names:
+        assert lm.generate([1, 2], max_new_tokens=3) == want
+    assert not {*LARGE, "first_token"}.intersection(names)
+
+
+def test_nothing_is_compiled_ahead_without_a_download(monkeypatch):
+    monkeypatch.setattr(warm_up, "_PATIENCE", 600)
+    monkeypatch.setattr(warm_up, "ModelRunner", None)
+    monkeypatch.setattr(hub, "_download", lambda *_: tiny.FIXTURES / "granite")
+    lm = moejax.load("someone/model", dtype="float32", cache_bytes=2**22)
+    assert lm.loaded.engine.runner.warm_up.exception(timeout=60) is None

@@ -57,6 +57,14 @@ def test_a_call_leaves_room_for_its_recording(free):
     assert 5 * GB < limits.pages_for_call(plan, 257, 33 * 10**8, 1) * 10**7 < 7.7 * GB
 
 
+def test_only_a_large_recording_shortens_the_decode_loop():
+    plan = limits.Limits(32768, 128, pages=3000, page_bytes=10**7, scratch_bytes=GB, per_call=True)
+    routes, router_logits = 48 * 8 * 8, 48 * 128 * 4  # Of Qwen3-30B-A3B.
+    assert limits.recording_limits(plan, routes, 8192, 128, False).steps == 128
+    assert limits.recording_limits(plan, router_logits, 8192, 1, False).steps == 128
+    assert limits.recording_limits(plan, router_logits, 8192, 64, False).steps == 32
+
+
 def test_a_small_cache_leaves_its_room_to_what_is_summed(free, monkeypatch):
     model = Decoder(
         presets.preset("qwen3-30b-a3b"), Precision("bfloat16").abstract, KernelOptions()

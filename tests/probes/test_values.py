@@ -1,5 +1,7 @@
 """Named points: recording them, summing over them, and the logit lens."""
 
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from flax import nnx
 import moejax
 from moejax import Intervention, Record
 from moejax.engine.runner import limits
-from moejax.probes import functions, request_probe
+from moejax.probes import functions, request_probe, windows
 from moejax.probes.positions import Positions
 from moejax_kernels import testing
 from moejax_models.context import OPERATIONS
@@ -97,6 +99,19 @@ def test_a_trace_of_some_positions_is_replayed_at_those():
     assert (want[[7, 3]] != other.experts[0]).any()
     want[[7, 3]] = other.experts[0]
     np.testing.assert_array_equal(pinned.experts[0], want)
+
+
+def test_rows_that_are_copied_while_the_next_loop_runs_all_arrive(monkeypatch):
+    """The copy is slow, so that every reader must wait for it."""
+    lm, real = tiny.load("granite"), windows.distribute_rows
+    monkeypatch.setattr(windows, "distribute_rows", lambda *a: time.sleep(0.2) or real(*a))
+    monkeypatch.setattr(lm.loaded.engine.runner, "long_decode", 4)
+    prompts, record = [PROMPT[:5], PROMPT[5:14]], Record(experts=True)
+    outs = lm.generate(prompts, max_new_tokens=12, ignore_eos=True, record=record)
+    for prompt, out in zip(prompts, outs, strict=True):
+        whole = lm.trace(prompt + out.token_ids[:-1], record)
+        np.testing.assert_array_equal(out.trace.experts[1], whole.experts[1])
+        np.testing.assert_allclose(out.trace.expert_weights[1], whole.expert_weights[1], atol=1e-5)
 
 
 @pytest.mark.slow

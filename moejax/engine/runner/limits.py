@@ -16,6 +16,9 @@ LOGIT_ROWS = 256  # The most rows of logits that the device holds at once.
 PLANNED_FRACTION, _MAX_FRACTION = 0.9, 0.95
 # What a program records may take this much, or half of the memory that the cache could have.
 _MIN_RECORDING_BYTES = 2**29
+# The host copies one decode loop's recording while the next loop runs, but waits for the last. So a
+# loop that records more than this is cut shorter, down to these steps.
+_LOOP_RECORDING_BYTES, _MIN_LOOP_STEPS = 2**26, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,12 +90,14 @@ def recording_limits(
     limits: Limits, row_bytes: int, max_chunk: int, step_rows: int, is_summed: bool
 ) -> RecordingLimits:
     """The limits for a call with `step_rows` rows in each decode step, or 0 if it has none."""
-    # Each layer's values and their stacked copy are alive at once, unless they are only summed.
+    brief = _round_down(_LOOP_RECORDING_BYTES // max(row_bytes * step_rows, 1))
+    # Each layer's values and their stacked copy are alive at once, unless they are only summed. So
+    # are the buffers of two decode loops.
     row_bytes *= 1 if is_summed else 2
     room = (limits.pages + limits.spare_pages) * limits.page_bytes
     fitting = max(_MIN_RECORDING_BYTES, room // 2) // row_bytes
     rows, steps = _round_down(fitting), _round_down(fitting // max(step_rows, 1))
-    steps = min(steps, MAX_DECODE_STEPS)
+    steps = min(steps, max(brief, _MIN_LOOP_STEPS), MAX_DECODE_STEPS)
     return RecordingLimits(rows, steps, row_bytes * max(min(rows, max_chunk), steps * step_rows))
 
 

@@ -4,16 +4,17 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from moejax.engine.runner import compile_cache, inputs, programs
+from moejax.engine.runner import compile_cache, head, inputs, programs
 from moejax.engine.runner.flat_model import Flattener
-from moejax.engine.runner.inputs import IDLE, SlotState, Span, bucket, decode_inputs, padded
+from moejax.engine.runner.head import Chunk
+from moejax.engine.runner.inputs import IDLE, SlotState, Span, decode_inputs, padded
 from moejax.engine.runner.limits import (
-    LOGIT_ROWS,
     MAX_DECODE_STEPS,
     PREFILL_CHUNK,
     Limits,
@@ -25,10 +26,16 @@ from moejax.engine.runner.prefill import Prefilled, prefill
 from moejax.engine.runner.program import Program, only_traced
 from moejax.engine.runner.sampling import Samples
 from moejax.engine.runner.spmd import new_cache
-from moejax.probes.capture import BatchProbes, gather_rows
-from moejax.probes.edits import RowEdits
+from moejax.probes.capture import BatchProbes
 from moejax.probes.request_probe import RequestProbe
-from moejax.probes.windows import SlotWindow, batch_probes, distribute_rows, with_bans, with_routes
+from moejax.probes.windows import (
+    RowCopier,
+    SlotWindow,
+    batch_probes,
+    distribute_rows,
+    with_bans,
+    with_routes,
+)
 from moejax_kernels.errors import MoejaxError
 from moejax_models.cache import pages_for
 from moejax_models.config import has_recurrent_layers
@@ -54,21 +61,6 @@ def as_sampled(samples: Samples, index: Any) -> Sampled:
     return Sampled(tokens.tolist(), logprobs.tolist(), tuple(top) or None)
 
 
-class Chunk(NamedTuple):
-    """What the head needs of a chunk after its prefill.
-
-    Attributes:
-        hidden: the final hidden states [T, hidden].
-        last, last_rows: each slot's last one [max_batch, hidden], and its row [slots].
-        logit_edits: the edits of the rows' logits, if there are any.
-    """
-
-    hidden: jax.Array
-    last: jax.Array
-    last_rows: np.ndarray
-    logit_edits: RowEdits | None
-
-
 class ModelRunner:
     """Allocates the cache on first use, or for each call: see `Limits`.
 
@@ -78,6 +70,8 @@ class ModelRunner:
             it does not have anything to do.
         tokens_per_step: the most tokens that a slot generates in one step.
         recording: what one program of the current call may record.
+        copier: brings the decode loop's recordings to the host. Wait for it before reading them.
+        warm_up: the end of any tracing that began while the weights were downloading.
         lookahead: how many later tokens the cache's entry for a token depends on.
         is_recurrent: whether some layers keep a state for each slot in place of pages.
     """
@@ -91,11 +85,13 @@ class ModelRunner:
         self.short_decode, self.long_decode = (1, 16) if on_cpu else (8, MAX_DECODE_STEPS)
         self._flatten: Flattener | None = Flattener(model)
         # These are weak, so that the weights of a module that the user replaces are freed.
-        self._loaded = [weakref.ref(array) for array in jax.tree.leaves(model)]
+        arrays = (leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array))
+        self._loaded = list(map(weakref.ref, arrays))
         self._flat: Any = None
         self._cache: Any = None
         self._pages, self._decode_sizes = limits.pages, set[tuple[int, int]]()
-        self.recording = RecordingLimits()
+        self.recording, self.copier = RecordingLimits(), RowCopier()
+        self.warm_up: Future[None] | None = None
 
     @property
     def model(self) -> Decoder:
@@ -121,10 +117,13 @@ class ModelRunner:
         """Inside, the programs run on the model as it is now."""
         self._flat = self._open()()
         try:
+            if self.warm_up:
+                self.warm_up.exception()
             with compile_cache.keeping():
                 yield
         finally:
             self._flat, self._cache = None, None if self.limits.per_call else self._cache
+            self.copier.wait()
 
     def plan_call(self, slots: int, needed: int, probe: RequestProbe | None, decodes: bool) -> int:
         """Bounds what one program records, and sizes the cache for up to `needed` pages."""
@@ -142,25 +141,14 @@ class ModelRunner:
         return padded(pages, pages_for(self.limits.max_context), 0)
 
     def prefill(self, spans: Sequence[Span], table: np.ndarray) -> Chunk:
-        """Puts a chunk of tokens in the cache, and records what their probes ask for.
-
-        Idle slots pad the batch to `max_batch`, so that its programs serve any number of prompts.
-        """
-        slots, idle = len(spans), self.limits.max_batch - len(spans)
-        spans, table = [*spans, *[IDLE] * idle], np.pad(table, ((0, idle), (0, 0)))
-        tokens, batch = inputs.prefill_inputs(spans, table, self.min_chunk)
-        starts = np.asarray(batch.starts)
-        windows = [
-            SlotWindow(span.probe, span.position, row, len(span.tokens))
-            for span, row in zip(spans, starts.tolist(), strict=False)
-        ]
-        rows = min(self._recorded_rows(windows[:slots]), self.recording.rows)
-        probes = self._padded(batch_probes(windows, len(tokens), rows if rows < len(tokens) else 0))
-        cache, done = self._prefill(self._take_cache(), tokens, batch, spans, probes)
+        """Puts a chunk of tokens in the cache, and records what their probes ask for."""
+        windows, tokens, batch, padded_spans, probes = self._prefill_inputs(spans, table)
+        self.copier.wait()
+        cache, done = self._prefill(self._take_cache(), tokens, batch, padded_spans, probes)
         jax.block_until_ready(done.last)
-        self._cache = cache
-        distribute_rows(windows[:slots], done.recorded, is_packed=bool(probes.max_rows))
-        return Chunk(done.output.hidden, done.last, starts[1 : slots + 1] - 1, done.logit_edits)
+        self._cache, last_rows = cache, batch.starts[1 : len(spans) + 1] - 1
+        distribute_rows(windows, done.recorded, is_packed=bool(probes.max_rows))
+        return Chunk(self._flat, done.output.hidden, done.last, last_rows, done.logit_edits)
 
     def copy_states(self, copies: Sequence[tuple[int, int]]) -> None:
         """Copies the recurrent state of the first slot in each pair to the second."""
@@ -172,7 +160,7 @@ class ModelRunner:
     def sample(self, chunk: Chunk, slots: Sequence[SlotState | None]) -> list[list[Sampled]]:
         """Samples each slot's first token from the prompt's last hidden state."""
         state, sampling, _ = decode_inputs(slots, self.model.config.vocab_size)
-        edits, count = _edits_of(chunk, chunk.last_rows), state.num_generated
+        edits, count = chunk.edits_of(chunk.last_rows), state.num_generated
         samples = programs.first_token(self._flat.whole, chunk.last, edits, sampling, count)
         samples = jax.device_get(samples)
         return [[as_sampled(samples, slice(slot, slot + 1))] for slot in range(len(slots))]
@@ -199,37 +187,38 @@ class ModelRunner:
         cache, results, buffers = program(*models, self._take_cache(), *args)
         results = jax.tree.map(lambda array: array[:steps], jax.device_get(results))
         self._cache = cache
-        distribute_rows(windows, buffers, is_packed=False)
+        self.copier.start(windows, buffers)
         return [self._sampled(results, number) if slot else [] for number, slot in enumerate(slots)]
-
-    def logits(self, chunk: Chunk, count: int) -> np.ndarray:
-        """The float32 logits [count, vocabulary] of a chunk's first rows."""
-        return self._in_host_array(
-            count, lambda rows: programs.logits(self._flat.whole, *_gather(chunk, rows))
-        )
 
     def unembed(self, residual: np.ndarray) -> np.ndarray:
         """A residual stream [T, hidden] -> float32 logits [T, vocabulary]."""
-        x = residual.astype(self.model.dtype)
-        return self._in_host_array(len(x), lambda rows: programs.unembed(self._flat.whole, x[rows]))
+        return head.unembed(self._flat, residual.astype(self.model.dtype))
 
-    def token_logprobs(
-        self, chunk: Chunk, rows: np.ndarray, tokens: np.ndarray
-    ) -> tuple[list[float], list[bool]]:
-        """Each token's log-probability after its row of a chunk, and whether it is the argmax."""
-        logprobs, greedy = np.empty(len(rows), np.float32), np.empty(len(rows), bool)
-        for part, some in _in_batches(rows):
-            targets = np.resize(tokens[part], len(some))
-            results = programs.token_logprobs(self._flat.whole, *_gather(chunk, some), targets)
-            logprobs[part], greedy[part] = (a[: len(rows[part])] for a in jax.device_get(results))
-        return logprobs.tolist(), greedy.tolist()
+    def trace_first_call(self) -> None:
+        """Calls the programs that continue one short prompt. It must run inside `only_traced`."""
+        with self.one_call():
+            self._pages, table = self.limits.small_pages, self.page_table([[]])
+            cache = jax.eval_shape(self._new_cache)
+            programs.decode(self._flat.whole, cache, *self._decode_inputs([None], table, 0)[1:])
+            _, done = self._prefill(cache, *self._prefill_inputs([Span([0])], table)[1:])
+            state, sampling, _ = decode_inputs([None], self.model.config.vocab_size)
+            programs.first_token(self._flat.whole, done.last, None, sampling, state.num_generated)
 
-    def _in_host_array(self, count: int, logits: Callable[[np.ndarray], jax.Array]) -> np.ndarray:
-        """Collects the logits of `count` rows, of which the device holds only some at a time."""
-        out = np.empty((count, self.model.config.vocab_size), np.float32)
-        for part, rows in _in_batches(np.arange(count, dtype=np.int32)):
-            out[part] = np.asarray(logits(rows))[: len(out[part])]
-        return out
+    def _prefill_inputs(self, spans: Sequence[Span], table: np.ndarray) -> tuple[Any, ...]:
+        """The slots' windows, and then the arguments of `_prefill` that follow the cache.
+
+        Idle slots pad the batch to `max_batch`, so that its programs serve any number of prompts.
+        """
+        slots, idle = len(spans), self.limits.max_batch - len(spans)
+        spans, table = [*spans, *[IDLE] * idle], np.pad(table, ((0, idle), (0, 0)))
+        tokens, batch = inputs.prefill_inputs(spans, table, self.min_chunk)
+        windows = [
+            SlotWindow(span.probe, span.position, row, len(span.tokens))
+            for span, row in zip(spans, batch.starts.tolist(), strict=False)
+        ]
+        rows = min(self._recorded_rows(windows[:slots]), self.recording.rows)
+        probes = batch_probes(windows, len(tokens), rows if rows < len(tokens) else 0)
+        return windows[:slots], tokens, batch, spans, self._padded(probes)
 
     def _recorded_rows(self, windows: Sequence[SlotWindow]) -> int:
         """The rows to pack a chunk's recording into. Each number is compiled, so there are few."""
@@ -286,21 +275,3 @@ class ModelRunner:
 
     def _sampled(self, results: Any, slot: int) -> list[Sampled]:
         return [as_sampled(results, (slice(None), slot))]
-
-
-def _gather(chunk: Chunk, rows: np.ndarray) -> tuple[jax.Array, RowEdits | None]:
-    """Some rows' final hidden states, and the edits of their logits."""
-    return gather_rows(chunk.hidden, rows), _edits_of(chunk, rows)
-
-
-def _edits_of(chunk: Chunk, rows: np.ndarray) -> RowEdits | None:
-    if (edits := chunk.logit_edits) is None:
-        return None
-    return RowEdits(edits.groups, *gather_rows((edits.variants, edits.tokens), rows))
-
-
-def _in_batches(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """Slices of at most LOGIT_ROWS of `rows`, each with its rows padded to a power of two."""
-    for first in range(0, len(rows), LOGIT_ROWS):
-        part = slice(first, first + LOGIT_ROWS)
-        yield part, np.resize(rows[part], bucket(len(rows[part]), 16))
