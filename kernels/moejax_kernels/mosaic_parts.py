@@ -30,7 +30,7 @@ def _serialize_unnumbered(module: ir.Module, **options: Any) -> ir.Module:
     return _serialize(module, **options)
 
 
-mosaic_core._run_serde_pass = _serialize_unnumbered  # type: ignore[assignment]
+mosaic_core._run_serde_pass = _serialize_unnumbered
 
 
 def swizzle(dtype: jax.typing.DTypeLike, line: int = 128) -> tuple[Any, Any]:
