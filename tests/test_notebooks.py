@@ -15,6 +15,7 @@ TINY = f"""
 MODEL = {str(FIXTURES / "granite")!r}
 FORMATS = ["fp8-block"]
 CHECKPOINT = {str(FIXTURES / "m3")!r}
+TOKEN_CHECKPOINT = {str(FIXTURES / "token-sparse/deepseek_v32")!r}
 TOKENS, STEPS = 150, 1
 CLEAN, ANSWER, CORRUPT, OTHER = "abc", "d", "xbc", "e"
 """
