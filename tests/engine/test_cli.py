@@ -169,6 +169,16 @@ def test_bench_model(layout):
 
 
 @pytest.mark.slow
+def test_bench_startup():
+    sizes = ("--prompts", 2, "--long-prompt", 20, "--new-tokens", 2)
+    text = run("bench", "startup", tiny.FIXTURES / "granite", "--layers", 1, *sizes, "--json")
+    load, *calls, total = map(json.loads, text.splitlines())
+    assert (load["call"], len(calls), total["call"]) == ("load", 9, "all nine")
+    assert total["first_s"] == pytest.approx(sum(row["first_s"] for row in calls), abs=0.06)
+    assert total["repeated_s"] < total["first_s"]
+
+
+@pytest.mark.slow
 @pytest.mark.heavy
 def test_bench_model_with_probes():
     sizes = ("--layers", 1, "--batch", 1, "--context", 16, "--prompt-tokens", 16, "--new-tokens", 2)

@@ -25,34 +25,42 @@ def _draw(shapes):
     }
 
 
-def write_eagle3(folder, layer="midlayer", rows=96, embedding=False, **settings):
-    """For the m3 fixture. With fewer than its 96 `rows`, the head has every other token."""
+def write_eagle3(
+    folder, layer="midlayer", rows=96, embedding=False, sizes=(64, 96, 12, 80), **settings
+):
+    """With fewer `rows` than the vocabulary, the head has every other token.
+
+    The `sizes` are those of the residual stream, the vocabulary, a head and the MLP. By default
+    they suit the m3 fixture.
+    """
+    hidden, vocabulary, head, width = sizes
     config = {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
-        "hidden_size": 64,
-        "vocab_size": 96,
+        "hidden_size": hidden,
+        "vocab_size": vocabulary,
         "draft_vocab_size": rows,
         "num_hidden_layers": 1,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
-        "head_dim": 12,
-        "intermediate_size": 80,
+        "head_dim": head,
+        "intermediate_size": width,
         "rope_theta": 500.0,
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 2048,
     } | settings
-    inner = dict.fromkeys(("hidden_norm", "input_layernorm", "post_attention_layernorm"), (64,))
-    inner |= {f"self_attn.{x}_proj": (n, 128) for x, n in zip("qkv", (48, 24, 24), strict=True)}
-    inner |= {"self_attn.o_proj": (64, 48), "mlp.down_proj": (64, 80)}
-    inner |= {"mlp.gate_proj": (80, 64), "mlp.up_proj": (80, 64)}
+    inner = dict.fromkeys(("hidden_norm", "input_layernorm", "post_attention_layernorm"), (hidden,))
+    heads = zip("qkv", (4, 2, 2), strict=True)
+    inner |= {f"self_attn.{x}_proj": (n * head, 2 * hidden) for x, n in heads}
+    inner |= {"self_attn.o_proj": (hidden, 4 * head), "mlp.down_proj": (hidden, width)}
+    inner |= {"mlp.gate_proj": (width, hidden), "mlp.up_proj": (width, hidden)}
     shapes = {f"{layer}.{name}": shape for name, shape in inner.items()}
-    shapes |= {"fc": (64, 192), "norm": (64,), "lm_head": (rows, 64)}
-    shapes |= {f"fc_norm.{n}": (64,) for n in range(3) if config.get("fc_norm")}
-    shapes |= {"input_norm": (192,)} if config.get("norm_before_fc") else {}
-    tensors = _draw(shapes | ({"embed_tokens": (96, 64)} if embedding else {}))
-    if rows < 96:
-        tensors |= {"d2t": np.arange(rows) + 1, "t2d": np.arange(96) % 2 == 1}
+    shapes |= {"fc": (hidden, 3 * hidden), "norm": (hidden,), "lm_head": (rows, hidden)}
+    shapes |= {f"fc_norm.{n}": (hidden,) for n in range(3) if config.get("fc_norm")}
+    shapes |= {"input_norm": (3 * hidden,)} if config.get("norm_before_fc") else {}
+    tensors = _draw(shapes | ({"embed_tokens": (vocabulary, hidden)} if embedding else {}))
+    if rows < vocabulary:
+        tensors |= {"d2t": np.arange(rows) + 1, "t2d": np.arange(vocabulary) % 2 == 1}
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
