@@ -28,6 +28,7 @@ class CheckpointFiles:
 
     folder: Path
     repository: str | None = None
+    _fetched: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
     @classmethod
     def find(cls, source: str | os.PathLike[str], revision: str | None) -> "CheckpointFiles":
@@ -52,8 +53,9 @@ class CheckpointFiles:
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Downloads the matching files, if the checkpoint is on the Hub."""
-        if self.repository is not None:
+        if self.repository is not None and not self._fetched.issuperset(patterns):
             _download(self.repository, self.commit, patterns)
+            self._fetched.update(patterns)
 
     def read_text(self, name: str) -> str:
         """A text file in any Unicode encoding, with newlines as Python has them."""
