@@ -120,12 +120,14 @@ def test_a_damaged_entry_is_missing(tmp_path, damage):
 
 def test_the_entries_used_longest_ago_are_evicted(tmp_path):
     store = CheckedStore(tmp_path, max_bytes=3500)
+    (tmp_path / "folder").mkdir()  # XLA may have made one for its autotuner.
+    os.utime(tmp_path / "folder", (0, 0))
     for age, key in enumerate("abc"):
         store.put(key, bytes(1000))
         os.utime(tmp_path / key, (age, age))
     store.get("a")
     store.put("d", bytes(1000))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c", "d"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c", "d", "folder"]
 
 
 def test_a_folder_that_cannot_be_written_is_reported(tmp_path):

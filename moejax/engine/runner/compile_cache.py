@@ -61,7 +61,7 @@ class CheckedStore:
 
     def _evict(self) -> None:
         entries = []
-        for path in self._path.iterdir():
+        for path in filter(Path.is_file, self._path.iterdir()):
             with contextlib.suppress(FileNotFoundError):  # Another process may be evicting too.
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))
