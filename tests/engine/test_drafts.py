@@ -19,6 +19,7 @@ from moejax_models import sizes
 from moejax_models.decoder import Decoder
 from moejax_models.eagle import Draft
 from tests.support import drafts, small, tiny
+from tests.support.compiles import prefilled_chunks
 from tests.support.errors import refused
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -149,18 +150,17 @@ def test_a_stop_token_inside_an_accepted_draft_ends_the_output(eagle3, patch):
     patch(speculative, "decode", decode)
     out = lm.generate(PROMPT, **settings, stop_token_ids=[tokens[2]])
     assert (out.token_ids, out.finish_reason) == (tokens[:3], "stop")
-    assert decodes[0].drafted[:, 0].tolist()[:2] == [3, 0]  # The device stopped, too.
+    assert decodes[-1].drafted[:, 0].tolist()[:2] == [3, 0]  # The device stopped, too.
 
 
 @pytest.mark.slow
-def test_shared_pages_preemption_and_a_full_context(eagle3, patch):
+def test_shared_pages_preemption_and_a_full_context(eagle3, monkeypatch):
     page_bytes = tiny.load("m3", draft=eagle3).loaded.engine.runner.limits.page_bytes
     lm = tiny.load("m3", draft=eagle3, cache_bytes=4 * page_bytes, max_context=290)
-    stem, chunks, real = (PROMPT * 4)[:250], [], speculative.prefill
+    stem, chunks = (PROMPT * 4)[:250], prefilled_chunks(monkeypatch, lm)
     prompts = [stem, [*stem[:129], *stem[:121]], [*stem[:128], 41, *stem[:121]]]
     settings = {"max_new_tokens": 40, "temperature": 3.0, "ignore_eos": True}
-    patch(lm.loaded.engine.runner, "long_decode", 1)
-    patch(speculative, "prefill", lambda *a: chunks.append(a[4].starts[-1]) or real(*a))
+    monkeypatch.setattr(lm.loaded.engine.runner, "long_decode", 1)
     got, want = (model.generate(prompts, **settings) for model in (lm, tiny.load("m3")))
     assert [out.token_ids for out in got] == [out.token_ids for out in want]
     assert chunks[0] == 250 + 122  # The second shares a page.
