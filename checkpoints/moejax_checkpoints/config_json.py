@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from moejax_kernels.errors import ArgumentError, CheckpointError
@@ -81,6 +81,13 @@ class ConfigJson:
             return type(value) is list and all(type(v) is str for v in value)
 
         return self._get(key, [], "a list of strings", valid)
+
+    def layer_kinds(self, key: str, kinds: Collection[str], count: int) -> list[str]:
+        """One of `kinds` for each of `count` layers, or an empty list if the key is absent."""
+        names = self.strings(key)
+        if self.has(key) and (len(names) != count or not set(names) <= set(kinds)):
+            raise self.error(key, f"but must list {count} of {', '.join(kinds)}")
+        return names
 
     def block(self, key: str) -> tuple[int, int]:
         sizes = self.integers(key)

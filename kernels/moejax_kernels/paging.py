@@ -102,6 +102,17 @@ def check_batch(batch: RaggedBatch) -> None:
         check_integer("max_query_len", batch.max_query_len, 1)
 
 
+def check_index_keys(q: jax.Array, keys: jax.Array) -> None:
+    """Raises unless an indexer's queries fit the keys that all its heads share."""
+    if q.ndim != 3 or keys.ndim != 4 or keys.shape[1::2] != (1, q.shape[2]) or not q.size:
+        raise ArgumentError(
+            "scoring takes q [T, heads, D] and keys [pages, 1, page size, D]; "
+            f"got {q.shape} and {keys.shape}"
+        )
+    if value_dtype(keys) != q.dtype:
+        raise ArgumentError(f"the keys are {value_dtype(keys)}, but the queries are {q.dtype}")
+
+
 def query_len(batch: RaggedBatch, rows: int) -> int:
     """The new tokens of one sequence that kernels are chosen for, in a step of `rows` rows.
 

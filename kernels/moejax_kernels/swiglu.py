@@ -24,6 +24,5 @@ def activate(gate: jax.Array, up: jax.Array, swiglu: Swiglu) -> jax.Array:
     if swiglu.limit < math.inf:
         gate = jnp.minimum(gate, swiglu.limit)
         up = jnp.maximum(jnp.minimum(up, swiglu.limit), -swiglu.limit)
-    return (
-        gate * jax.nn.sigmoid(swiglu.alpha * gate) * (up + swiglu.offset if swiglu.offset else up)
-    )
+    up = up + swiglu.offset if swiglu.offset else up
+    return gate * jax.nn.sigmoid(swiglu.alpha * gate) * up

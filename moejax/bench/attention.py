@@ -11,8 +11,9 @@ from moejax.bench.inputs import noise, random_cache, shuffled_batches
 from moejax.bench.mla import LATENT, ROPE
 from moejax.bench.timing import time_us
 from moejax.utils import memory
+from moejax.utils.arguments import check_positive
 from moejax_kernels import RaggedBatch, paged_attention
-from moejax_kernels.errors import ArgumentError, check_choice, check_integer
+from moejax_kernels.errors import ArgumentError, check_choice
 from moejax_kernels.ops.mla_heads import latent_heads
 
 
@@ -56,8 +57,7 @@ def cases(
         return [Case(name, *step) for name, steps in usual.items() for step in steps]
     length = 8192 if length is None else length
     step = 1 if batch is None else batch, length if new is None else new, length
-    for name, value in zip(Case._fields[1:], step, strict=True):
-        check_integer(name, value, 1)
+    check_positive(batch=step[0], new=step[1], length=length)
     if step[1] > length:
         raise ArgumentError(f"new must be at most the length, {length}; got {new}")
     return [Case(shape, *step) for shape in shapes]

@@ -13,8 +13,8 @@ from moejax.bench import Row
 from moejax.bench.inputs import noise, shuffled_batches
 from moejax.bench.timing import copy_bandwidth, seconds
 from moejax.utils import memory
+from moejax.utils.arguments import check_positive
 from moejax_kernels import RaggedBatch, causal_conv, gated_delta_rule
-from moejax_kernels.errors import check_integer
 from moejax_models.cache import RecurrentState
 from moejax_models.layers.delta_net import DeltaNetConfig
 from moejax_models.presets import PRESETS
@@ -25,9 +25,7 @@ _LAYERS = 30  # As in the model, whose states together do not stay in L2.
 
 def run(batches: Sequence[int], prompt_tokens: Sequence[int], backend: str) -> Iterator[Row]:
     """A prefill row for each length of one prompt, and a decode row for each batch size."""
-    for name, values in {"batch": batches, "prompt_tokens": prompt_tokens}.items():
-        for value in values:
-            check_integer(name, value, 1)
+    check_positive(batch=batches, prompt_tokens=prompt_tokens)
     config = PRESETS["qwen3.5-35b-a3b"].layers[0].attention
     assert isinstance(config, DeltaNetConfig)
     steps = [("prefill", 1, new) for new in prompt_tokens] + [("decode", n, 1) for n in batches]

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moejax.bench import Row
-from moejax.bench.inputs import PAGE, noise, random_cache, shuffled_batches
+from moejax.bench.inputs import noise, random_cache, shuffled_batches
 from moejax.bench.msa import Case
 from moejax.bench.timing import time_us
 from moejax.utils import memory
@@ -24,6 +24,7 @@ from moejax_kernels.errors import check_choice
 from moejax_kernels.ops.mla_heads import latent_heads
 from moejax_kernels.ops.mla_heads.absorbed import attend_absorbed
 from moejax_kernels.paging import CHUNK
+from moejax_models.cache import PAGE_SIZE
 from moejax_models.layers.token_sparse import TokenSparseConfig
 from moejax_models.presets import PRESETS
 
@@ -71,7 +72,7 @@ def make_inputs(
     index = (
         noise(2, (rows, config.index_heads, config.index_dim)),
         noise(3, (rows, config.index_heads), jnp.float32),
-        noise(4, (pages, 1, PAGE, config.index_dim)),
+        noise(4, (pages, 1, PAGE_SIZE, config.index_dim)),
     )
     q_nope, q_rope, q_latent = (
         noise(5 + n, (rows, config.heads, width))

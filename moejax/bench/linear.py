@@ -6,7 +6,7 @@ from moejax.bench import Row
 from moejax.bench.workloads import Workload, make_weights, numerics_for
 from moejax.loading.options import LoadOptions
 from moejax.utils import memory
-from moejax_kernels.errors import check_integer
+from moejax.utils.arguments import check_positive
 from moejax_kernels.gemm import Numerics
 from moejax_kernels.gemm.plans import GemmProblem
 
@@ -18,8 +18,7 @@ def run(
 ) -> Iterator[Row]:
     """A row for each number of tokens."""
     numerics, (outputs, inputs) = numerics_for(format, options), shape
-    for name, value in (("outputs", outputs), ("inputs", inputs), *(("tokens", n) for n in tokens)):
-        check_integer(name, value, 1)
+    check_positive(outputs=outputs, inputs=inputs, tokens=tokens)
     plain, tuning = Numerics("bfloat16", None), options.kernels.tuning
     with memory.out_of_memory_named():
         weights, plain_weights = make_weights(shape, numerics), make_weights(shape, plain)

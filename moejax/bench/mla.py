@@ -10,8 +10,8 @@ from moejax.bench import Row
 from moejax.bench.inputs import noise, random_cache, shuffled_batches
 from moejax.bench.timing import copy_bandwidth, time_us
 from moejax.utils import memory
+from moejax.utils.arguments import check_positive
 from moejax_kernels import RaggedBatch, latent_attention
-from moejax_kernels.errors import check_integer
 
 LATENT, ROPE = 512, 64
 
@@ -20,9 +20,7 @@ def run(
     heads: Sequence[int], batches: Sequence[int], length: int, kv_cache: str, backend: str
 ) -> Iterator[Row]:
     """A row for each number of heads and batch size, with random inputs on shuffled pages."""
-    for name, values in {"heads": heads, "batch": batches, "length": [length]}.items():
-        for value in values:
-            check_integer(name, value, 1)
+    check_positive(heads=heads, batch=batches, length=length)
 
     def attend(shared: Any, batch: RaggedBatch) -> jax.Array:
         q_latent, q_rope, cache = shared

@@ -27,7 +27,8 @@ from moejax.probes.intervention import Intervention
 from moejax.probes.recording import Record
 from moejax.probes.request_probe import Job
 from moejax.utils import memory
-from moejax_kernels.errors import check_choice, check_integer
+from moejax.utils.arguments import check_positive
+from moejax_kernels.errors import check_choice
 from moejax_kernels.quantization.rounding import QUANTIZE_FORMATS
 from moejax_models import sizes
 from moejax_models.cache import PAGE_SIZE, pages_for
@@ -59,9 +60,9 @@ def run(
     routes are recorded, a row says how widely they spread.
     """
     check_choice("format", format, ("bfloat16", *QUANTIZE_FORMATS))
-    counts = {"context": context, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
-    for name, value in (*counts.items(), *(("batch", batch) for batch in batches)):
-        check_integer(name, value, 1)
+    check_positive(
+        context=context, prompt_tokens=prompt_tokens, new_tokens=new_tokens, batch=batches
+    )
     options = dataclasses.replace(
         options,
         quantize=None if format == "bfloat16" else format,

@@ -6,7 +6,8 @@ from moejax.bench import Row
 from moejax.bench.workloads import Workload, make_weights, numerics_for
 from moejax.loading.options import LoadOptions
 from moejax.utils import memory
-from moejax_kernels.errors import check_choice, check_integer
+from moejax.utils.arguments import check_positive
+from moejax_kernels.errors import check_choice
 from moejax_kernels.gemm.plans import GemmProblem
 
 SHAPES = {  # (Experts, their width, hidden size), and top-k. The peers are timed on the first four.
@@ -32,8 +33,7 @@ def run(
     check_choice("routing", routing, ("uniform", "skewed"))
     for name in shapes:
         check_choice("shape", name, tuple(SHAPES))
-    for count in tokens:
-        check_integer("tokens", count, 1)
+    check_positive(tokens=tokens)
     for name in shapes:
         with memory.out_of_memory_named():
             weights = make_weights(SHAPES[name][0], numerics)

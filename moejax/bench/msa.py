@@ -6,11 +6,13 @@ from typing import Any
 import jax
 
 from moejax.bench import Row
-from moejax.bench.inputs import PAGE, noise, random_cache, shuffled_batches
+from moejax.bench.inputs import noise, random_cache, shuffled_batches
 from moejax.bench.timing import time_us
 from moejax.utils import memory
+from moejax.utils.arguments import check_positive
 from moejax_kernels import RaggedBatch, Selection, select_blocks, sparse_attention
-from moejax_kernels.errors import check_choice, check_integer
+from moejax_kernels.errors import check_choice
+from moejax_models.cache import PAGE_SIZE
 
 HEADS, KV_HEADS, WIDTH = 64, 4, 128
 PREFILL = (8192, 32768, 131072)
@@ -22,8 +24,7 @@ Case = tuple[int | None, int]  # The batch, which is None in prefill, and the le
 
 def cases(phase: str, lengths: Sequence[int], batches: Sequence[int]) -> list[Case]:
     check_choice("phase", phase, ("both", "prefill", "decode"))
-    for name, value in (*(("length", n) for n in lengths), *(("batch", n) for n in batches)):
-        check_integer(name, value, 1)
+    check_positive(length=lengths, batch=batches)
     prefill: list[Case] = [(None, length) for length in lengths or PREFILL]
     decode: list[Case] = [(batch, length) for batch in batches for length in lengths or DECODE]
     return (prefill if phase != "decode" else []) + (decode if phase != "prefill" else [])
@@ -44,7 +45,7 @@ def make_inputs(batch: int | None, length: int, fp8: bool) -> tuple[Any, ...]:
     copies = 1 if batch is None else 16 if batch < 8 else 2
     pages, batches = shuffled_batches(copies, sequences, new, length)
     cache = random_cache(pages, KV_HEADS, (WIDTH, WIDTH), fp8)
-    index = noise(2, (sequences * new, KV_HEADS, WIDTH)), noise(3, (pages, 1, PAGE, WIDTH))
+    index = noise(2, (sequences * new, KV_HEADS, WIDTH)), noise(3, (pages, 1, PAGE_SIZE, WIDTH))
     return index, (noise(4, (sequences * new, HEADS, WIDTH)), cache), batches
 
 

@@ -13,7 +13,8 @@ from moejax.loading.options import LoadOptions
 from moejax.probes.intervention import Intervention
 from moejax.probes.recording import Record
 from moejax.utils import memory
-from moejax_kernels.errors import ArgumentError, check_integer
+from moejax.utils.arguments import check_positive
+from moejax_kernels.errors import ArgumentError
 from moejax_models.config import expert_layers
 from moejax_models.presets import PRESETS
 
@@ -24,16 +25,14 @@ def run(
     model: str, options: LoadOptions, prompts: int, long_prompt: int, new_tokens: int
 ) -> Iterator[Row]:
     """A row for each call, with its seconds at first and when it is repeated after all nine."""
-    sizes = {"prompts": prompts, "long_prompt": long_prompt, "new_tokens": new_tokens}
-    for name, value in sizes.items():
-        check_integer(name, value, 1)
+    check_positive(prompts=prompts, long_prompt=long_prompt, new_tokens=new_tokens)
     start = time.perf_counter()
     loaded = (
         load_random(model, 0, 0, options) if model in PRESETS else load_checkpoint(model, options)
     )
     with LanguageModel(loaded) as lm:
         yield _row("load", time.perf_counter() - start, None)
-        calls = _calls(lm, **sizes)
+        calls = _calls(lm, prompts, long_prompt, new_tokens)
         first, repeated = (list(map(_seconds, calls.values())) for _ in range(2))
     yield from map(_row, calls, first, repeated)
     yield _row("all nine", sum(first), sum(repeated))

@@ -6,7 +6,7 @@ import typer
 
 from moejax.cli import bench, check, compare, convert, evaluate, generate, info, tune
 from moejax.engine.runner import compile_cache
-from moejax.utils.display import plain
+from moejax.utils.display import printable
 from moejax_kernels.errors import MoejaxError
 
 app = typer.Typer(
@@ -28,7 +28,7 @@ app.add_typer(bench.app, name="bench")
 
 def main() -> None:
     try:
-        with compile_cache.keeping():
+        with compile_cache.enabled():
             app(prog_name="moejax")
     except MoejaxError as error:
-        sys.exit(f"moejax: {plain(str(error))}")
+        sys.exit(f"moejax: {printable(str(error))}")

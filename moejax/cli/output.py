@@ -10,12 +10,15 @@ from rich.table import Table
 
 from moejax.bench import Row
 from moejax.utils import progress
-from moejax.utils.display import plain
+from moejax.utils.display import printable
 
 
 def write(text: str) -> None:
     """Writes text at once: exactly to a file or pipe, and made harmless to a terminal."""
-    text, encoding = plain(text) if sys.stdout.isatty() else text, sys.stdout.encoding or "utf-8"
+    text, encoding = (
+        printable(text) if sys.stdout.isatty() else text,
+        sys.stdout.encoding or "utf-8",
+    )
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 

@@ -1,6 +1,5 @@
 """`moejax tune`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from moejax.cli.output import write_rows
 from moejax.loading.backends import STEP_SIZES
 from moejax.loading.options import LoadOptions
 from moejax.tuner import cases, run
-from moejax.utils.display import plain
+from moejax.utils import progress
 from moejax.utils.tuning_tables import read_table
 from moejax_kernels.gemm.tuning import file_name
 
@@ -36,5 +35,5 @@ def tune(
         read_table(path)  # First, since the config may need a download.
     todo, left = cases.problems_of(model, options, tokens, only)
     for line in (*left, f"Tuning {len(todo)} problems into {path}; run this again to resume."):
-        print(plain(line), file=sys.stderr)
+        progress.say(line)
     write_rows(run.tune(todo, path), len(todo), json)

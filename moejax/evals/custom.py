@@ -1,7 +1,6 @@
 """Tasks of the user's own: multiple choice, or generated text that a function scores."""
 
 import dataclasses
-import json
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +13,7 @@ from moejax.evals.reasoning import generate_replies, will_reason
 from moejax.evals.task import PromptOptions, Sample, generated_sample, make_sample
 from moejax.language_model import LanguageModel
 from moejax.text.prompts import Prompt
-from moejax.utils.arguments import as_real
+from moejax.utils.arguments import as_json, as_real
 from moejax_kernels.errors import ArgumentError, reported_as
 
 _BUDGET = 256
@@ -64,7 +63,7 @@ class Task:
         needed = ("prompt",) if self.score else ("prompt", "choices", "answer")
         if not isinstance(item, Mapping) or not item.keys() >= set(needed):
             raise ArgumentError(f"it must be a dict with {', '.join(needed)}; got {item!r:.80}")
-        id = _plain(item.get("id", index))
+        id = as_json(item.get("id", index))
         if type(id) not in (str, int) or id in self.items:
             raise ArgumentError(f"its id must be a string or an integer of its own; got {id!r:.60}")
         if self.score is None:
@@ -86,7 +85,7 @@ class _OwnTask(PromptOptions):
 
     def _prompt(self, given: Any) -> Prompt:
         is_text = isinstance(given, str)
-        return [{"role": "user", "content": given}] if self.chat and is_text else _plain(given)
+        return [{"role": "user", "content": given}] if self.chat and is_text else as_json(given)
 
     def _reasons(self, lm: LanguageModel) -> bool:
         """Whether the model reasons before it answers those of the prompts that are chats."""
@@ -98,7 +97,7 @@ class _OwnTask(PromptOptions):
 
     def _fields(self, id: str | int, target: Any) -> dict[str, Any]:
         item = self._items[id]
-        content = _plain([item["prompt"], item.get("choices"), target])
+        content = as_json([item["prompt"], item.get("choices"), target])
         group = None if item.get("group") is None else str(item["group"])
         return {"item": content, "prompt": self._prompts[id], "target": content[2], "group": group}
 
@@ -176,7 +175,7 @@ class GenerationTask(_OwnTask):
         with reported_as(ArgumentError, f"score failed on item {id!r} and {text!r:.60}", Exception):
             result = self._task.score(text, self._items[id])
         named = result if isinstance(result, Mapping) else {"score": result}
-        scores = {name: _plain(value) for name, value in named.items()}
+        scores = {name: as_json(value) for name, value in named.items()}
         scores = {name: int(one) if type(one) is bool else one for name, one in scores.items()}
         if not scores or not all(math.isfinite(as_real(one)) for one in scores.values()):
             raise ArgumentError(
@@ -196,7 +195,7 @@ class GenerationTask(_OwnTask):
 
 def _right_choice(item: Mapping[str, Any]) -> int:
     """The index of an item's answer. Raises unless it names exactly one of its choices."""
-    choices, answer = _plain(item["choices"]), item["answer"]
+    choices, answer = as_json(item["choices"]), item["answer"]
     is_list = isinstance(choices, Sequence) and not isinstance(choices, str) and len(choices) > 1
     if not is_list or not all(isinstance(choice, str) and choice for choice in choices):
         raise ArgumentError(f"choices must be two or more strings; got {choices!r:.60}")
@@ -209,14 +208,3 @@ def _right_choice(item: Mapping[str, Any]) -> int:
             f"{answer!r:.60}"
         )
     return int(answer)
-
-
-def _plain(value: Any) -> Any:
-    """A value in JSON's types, from NumPy's too. A set is sorted, and any other object is text."""
-
-    def convert(other: Any) -> Any:
-        if isinstance(other, set | frozenset):
-            return sorted(other, key=repr)
-        return other.tolist() if hasattr(other, "tolist") else str(other)
-
-    return json.loads(json.dumps(value, default=convert))

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import json
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -21,7 +20,7 @@ from moejax.language_model import LanguageModel, Tools
 from moejax.probes.intervention import Intervention
 from moejax.probes.request_probe import Job
 from moejax.utils import software
-from moejax.utils.arguments import as_tuple
+from moejax.utils.arguments import as_json, as_tuple
 from moejax_kernels.errors import ArgumentError, check_choice, check_integer
 
 TASKS: dict[str, type[PreparedTask]] = {
@@ -141,7 +140,7 @@ def run(lm: LanguageModel, name: str, task: PreparedTask) -> Evaluation:
         "versions": software.versions(),
     }
     # Through JSON, so that they are the same before and after a save.
-    return Evaluation(*json.loads(json.dumps([results, samples], default=_plain)))
+    return Evaluation(*as_json([results, samples]))
 
 
 def _settings(task: PreparedTask, samples: list[Sample]) -> dict[str, Any]:
@@ -153,8 +152,3 @@ def _settings(task: PreparedTask, samples: list[Sample]) -> dict[str, Any]:
         "date": DATE.isoformat() if settings.get("chat") else None,
         "reasoning": any(sample.get("reasoning") is not None for sample in samples),
     }
-
-
-def _plain(value: Any) -> Any:
-    """A path or a NumPy number, for JSON."""
-    return value.item() if hasattr(value, "item") else str(value)

@@ -117,8 +117,10 @@ class AbstractModel(Generic[M]):
         if self.options.parallel.devices == 1:
             return read(spec, slicing.full_region(spec.shape))
         stored: Any = self.stored(spec) or jax.ShapeDtypeStruct(spec.shape, jnp.float32)
-        layout = self.shardings[spec.name], placement.mesh_for(self.options.parallel)
-        return placement.shard(functools.partial(read, spec), stored, self.abstract(spec), *layout)
+        sharding = self.shardings[spec.name], placement.mesh_for(self.options.parallel)
+        return placement.shard(
+            functools.partial(read, spec), stored, self.abstract(spec), *sharding
+        )
 
     def whole_weights(self, built: M) -> dict[str, Weight]:
         """A built module's weights by name, as they would be on one device.

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moejax.engine.runner.limits import PREFILL_CHUNK
+from moejax.utils import progress
 from moejax_kernels import RaggedBatch, devices, dispatch
 from moejax_kernels.dispatch import Choice
 from moejax_models.cache import pages_for
@@ -77,4 +77,4 @@ def warn_of_slow_kernels(shard: LayerStack, context: int) -> None:
 
 @functools.cache
 def _say_once(message: str) -> None:
-    print(f"moejax: {message}", file=sys.stderr)
+    progress.say(f"moejax: {message}")

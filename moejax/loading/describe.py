@@ -58,11 +58,7 @@ def rows(name: str, plan: ModelPlan, sampling: Mapping[str, Any]) -> list[tuple[
         *([("Draft", _draft(plan.draft))] if plan.draft else []),
         ("Memory", f"{show_bytes(on_device + limits.cache_bytes)} on {each}{memory.device_name()}"),
         ("Limits", f"max_context {context}, max_batch {limits.max_batch}"),
-        *(
-            [("Sampling", f"greedy by default; its makers recommend {settings}")]
-            if sampling
-            else []
-        ),
+        *[("Sampling", f"greedy by default; its makers recommend {settings}")] * bool(sampling),
     ]
 
 

@@ -7,7 +7,6 @@ matrix that fails the check needs no second read, and folding changes no shardin
 import collections
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -146,7 +145,5 @@ def _say_what_stays_exact(by_reason: dict[str, list[WeightSpec]]) -> None:
             more = f" and {len(names) - 3} more" if names[3:] else ""
             parts.append(f"{', '.join(names[:3])}{more} ({reason})")
     if parts:
-        print(
-            f"moejax: these stay in exact MXFP8, which is slower on a GPU: {'; '.join(parts)}",
-            file=sys.stderr,
-        )
+        listed = "; ".join(parts)
+        progress.say(f"moejax: these stay in exact MXFP8, which is slower on a GPU: {listed}")

@@ -158,7 +158,7 @@ def _build_engine(
         abstract, read_draft = _locate(draft, abstract_draft(draft, options))
     plan = ModelPlan.make(target, abstract, options)
     backends.warn_of_slow_kernels(plan.target.shard, plan.limits.max_context)
-    with compile_cache.keeping():
+    with compile_cache.enabled():
         model = target.build("Loading weights", read)
         target, folding_error = folding.fold(model, plan.target, options)
     plan = dataclasses.replace(plan, target=target, folding_error=folding_error)

@@ -163,7 +163,9 @@ class BatchProbes:
         edits = self.edits.at(Point(len(config.layers), "logits"))
         return edits.of_rows(rows.variants, rows.tokens) if edits else None
 
-    def kept(self, config: ModelConfig, layer: int, values: Buffers, rows: ProbedRows) -> Buffers:
+    def to_record(
+        self, config: ModelConfig, layer: int, values: Buffers, rows: ProbedRows
+    ) -> Buffers:
         """What is recorded of the `values` that a layer reported. Raises if one is missing."""
         for name in self.edits.names_in(layer) - _OUTSIDE_LAYERS - values.keys():
             raise ArgumentError(f"{Point(layer, name)} cannot be edited: {_SKIPPED}")
@@ -220,14 +222,14 @@ def probed_forward(
             return entering.attach(step, rows) if entering else step
 
         output = model(ids, batch, cache, attach)
-        kept = [probes.kept(config, *numbered, rows) for numbered in enumerate(output.points)]
+        kept = [probes.to_record(config, *numbered, rows) for numbered in enumerate(output.points)]
         return Probed(output, collect(model, probes, rows, kept), probes.logit_edits(config, rows))
 
     return forward
 
 
 def collect(model: Decoder, probes: BatchProbes, rows: ProbedRows, kept: list[Buffers]) -> Buffers:
-    """Stacks by name what each layer `kept`, or else sums it with the probes' reduction."""
+    """Stacks by name what was `kept` of each layer, or else sums it with the probes' reduction."""
     packed: Any = rows.wanted if probes.max_rows else slice(None)
 
     def value_at(layer: int, name: str) -> jax.Array:

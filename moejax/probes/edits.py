@@ -13,6 +13,7 @@ from jax import lax
 
 from moejax.probes.functions import Token, TokenFunction, as_input, rows_at_once, trace_function
 from moejax_kernels.errors import ArgumentError
+from moejax_kernels.powers import next_power_of_2
 from moejax_models.point_names import ModelPoints, Point
 from moejax_models.weights.specs import size_in_bytes
 
@@ -171,7 +172,7 @@ def _traced(edit: Any, points: ModelPoints) -> Iterator[tuple[_Key, list[Any]]]:
 
 def _group(function: TokenFunction, variants: list[list[Any]]) -> EditGroup:
     """Stacks the variants' constants. Their number is padded to a power of two."""
-    variants += variants[:1] * ((1 << (len(variants) - 1).bit_length()) - len(variants))
+    variants += variants[:1] * (next_power_of_2(len(variants)) - len(variants))
     shared, tables = {}, {}
     for place, each in enumerate(zip(*variants, strict=True)):
         if _is_large(each[0], function) and all(one is each[0] for one in each):

@@ -11,6 +11,7 @@ from jax.extend import core
 
 from moejax.utils.fingerprint import fingerprint
 from moejax_kernels.errors import ArgumentError, MoejaxError, brief
+from moejax_kernels.powers import previous_power_of_2
 
 _ROW_BUDGET = 2**27  # The bytes that a function may take for the rows that it runs on at once.
 _ADVICE: dict[type, str] = {
@@ -113,4 +114,4 @@ def as_input(constant: Any) -> jax.Array:
 
 def rows_at_once(bytes_per_row: int) -> int:
     """How many rows a function runs on together: a power of two, so that it divides a chunk."""
-    return 1 << max(_ROW_BUDGET // max(bytes_per_row, 1), 1).bit_length() - 1
+    return previous_power_of_2(_ROW_BUDGET // max(bytes_per_row, 1))

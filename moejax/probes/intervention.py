@@ -12,7 +12,7 @@ from moejax.probes.edits import edit_digests
 from moejax.probes.functions import Token
 from moejax.probes.recording import Trace
 from moejax_kernels.errors import ArgumentError, check_integer
-from moejax_models.cache import PAGE_SIZE
+from moejax_models.cache import PAGE_SIZE, pages_for
 from moejax_models.config import ModelConfig, expert_layers
 from moejax_models.layers.selection import sparse_layers
 from moejax_models.point_names import ModelPoints
@@ -188,7 +188,7 @@ def expert_mask(name: str, given: Any, config: ModelConfig) -> np.ndarray:
 
 def _preferences(given: Intervention, config: ModelConfig, max_context: int) -> np.ndarray:
     layers, attention = _sparse("forcing or banning blocks", config)
-    rule, reach = attention.selection, -(-max_context // PAGE_SIZE) * PAGE_SIZE
+    rule, reach = attention.selection, pages_for(max_context) * PAGE_SIZE
     prefer = np.zeros((len(layers), -(-reach // rule.block_size)), np.int8)
     for name, wish in (("force_blocks", 1), ("ban_blocks", -1)):
         for row, value in _by_layer(name, getattr(given, name), layers):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from moejax.utils.arguments import as_tuple
+from moejax.utils.arguments import as_python, as_tuple
 from moejax_kernels.errors import ArgumentError
 
 
@@ -13,8 +13,7 @@ class Positions:
     """An index, a slice or a list of indices; or None, for all."""
 
     def __init__(self, given: Any) -> None:
-        given = slice(None) if given is None else given
-        given = given.tolist() if hasattr(given, "tolist") else given
+        given = slice(None) if given is None else as_python(given)
         if isinstance(given, slice):
             parts = [part for part in (given.start, given.stop, given.step) if part is not None]
             is_valid = all(map(_is_index, parts)) and (given.step is None or given.step > 0)

@@ -18,6 +18,7 @@ from moejax.probes.recording import Record, Recording, Trace
 from moejax.utils.memory import OutOfMemoryError, free_on_host, show_bytes
 from moejax_checkpoints.tokenizer import Tokenizer
 from moejax_kernels.errors import ArgumentError
+from moejax_kernels.powers import next_power_of_2
 from moejax_models.point_names import ModelPoints, Point
 
 # The points that are as wide as the context, and those that have four bytes in any model.
@@ -125,9 +126,8 @@ class RequestProbe:
         row_at[distinct] = np.arange(len(distinct))
         for held, buffers in self._rows:
             rows = row_at[held]
-            whole[:, rows[rows >= 0]] = self._cut(key, buffers[key], length)[rows >= 0].swapaxes(
-                0, 1
-            )
+            values = self._cut(key, buffers[key], length)[rows >= 0]
+            whole[:, rows[rows >= 0]] = values.swapaxes(0, 1)
         return whole if np.array_equal(distinct, positions) else whole[:, order]
 
     def _cut(self, key: str, rows: np.ndarray, length: int) -> np.ndarray:
@@ -176,7 +176,7 @@ def make_probes(
     if any(point.name in _OVER_KEYS for point in read):
         keys = max(job.max_length for job in jobs)
         if recording:  # A trace is cut to its length, so few widths need to be compiled.
-            keys = min(max(1 << (keys - 1).bit_length(), 128), points.max_keys)
+            keys = min(max(next_power_of_2(keys), 128), points.max_keys)
     recorded = _by_name_and_shape(read, points)
     call = CallProbes(points, token_text, recording, accumulator, edits, recorded, keys)
     probes = [

@@ -67,7 +67,7 @@ def read_items(path: Path, defaults: Defaults) -> list[Item]:
     return items
 
 
-def _records(path: Path) -> Iterable[tables.Record]:
+def _records(path: Path) -> Iterable[tables.FileRecord]:
     """A .txt file has a prompt on each line, unless its name or its first lines say otherwise."""
     if path.suffix.lower() == ".txt" and tables.format_of(path) is None:
         text = files.read_text(path)

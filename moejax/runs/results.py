@@ -9,20 +9,18 @@ import io
 import itertools
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import filelock
-from tqdm import tqdm
 
 from moejax.completion import Completion
 from moejax.runs.prompt_file import Item
 from moejax.runs.record import RunRecord, record_path
 from moejax.utils import files
-from moejax.utils.display import plain
+from moejax.utils.progress import say
 from moejax_kernels.errors import ArgumentError
 
 Key = tuple[int, int]  # An item's index, and the number of a sample.
@@ -151,11 +149,6 @@ def result_fields(done: Completion) -> dict[str, Any]:
     names += ["logprobs", "top_logprobs"] if done.top_logprobs is not None else []
     names += ["acceptance_rate"] if done.drafted else []
     return {name: getattr(done, name) for name in names}
-
-
-def say(line: str) -> None:
-    """Writes a line to stderr, above any progress bar."""
-    tqdm.write(plain(line), file=sys.stderr)
 
 
 def output_columns(extras: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from moejax.loading.loader import LoadedModel, load_checkpoint
 from moejax.loading.options import LoadOptions
 from moejax.runs import record
 from moejax.runs.prompt_file import Defaults, Item, read_items
-from moejax.runs.results import Results, open_results, output_columns, result_fields, say
+from moejax.runs.results import Results, open_results, output_columns, result_fields
 from moejax.utils import progress, tables
+from moejax.utils.progress import say
 from moejax_checkpoints import identity
 from moejax_checkpoints.opening import open_checkpoint
 from moejax_kernels.errors import ArgumentError

@@ -10,6 +10,7 @@ from typing import Any
 
 from moejax.text.chat_template import ChatTemplate, compile_template
 from moejax.text.control_tokens import ControlTokens, control_tokens
+from moejax.utils.arguments import as_python
 from moejax_checkpoints.tokenizer import Tokenizer
 from moejax_kernels.errors import ArgumentError, reported_as
 
@@ -71,7 +72,7 @@ def check_messages(messages: Sequence[Any], name: str) -> None:
 
 def is_continued(messages: Sequence[Mapping[str, Any]]) -> bool:
     """Whether a chat ends inside a message of the assistant's, which the model is to continue."""
-    return messages[-1]["role"] == "assistant" and not _plain(messages[-1].get("tool_calls"))
+    return messages[-1]["role"] == "assistant" and not as_python(messages[-1].get("tool_calls"))
 
 
 def render_chat(
@@ -143,7 +144,7 @@ def _normalize(messages: Sequence[Any], name: str) -> list[Message]:
         place = f"message {number} of {name}"
         if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
             raise ArgumentError(f"{place} needs a role and content")
-        message = {key: _plain(value) for key, value in given.items() if value is not None}
+        message = {key: as_python(value) for key, value in given.items() if value is not None}
         if not message.get("tool_calls"):
             message.pop("tool_calls", None)
         elif not isinstance(message["tool_calls"], list | tuple):
@@ -174,11 +175,6 @@ def _text_of(part: Any, place: str) -> str:
     return part
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's arrays and scalars, which pandas puts in records, as Python's own."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def _check_template_reads(
     template: ChatTemplate, chat: list[Message], options: ChatOptions, name: str
 ) -> None:
@@ -199,7 +195,7 @@ def _check_template_reads(
 
 def _escape(value: Any, control: ControlTokens, reply: bool = False) -> Any:
     """A copy of JSON data with the control tokens in its strings escaped."""
-    value = _plain(value)
+    value = as_python(value)
     if isinstance(value, str):
         return control.escape(value, reply)
     if isinstance(value, Mapping):

@@ -17,6 +17,7 @@ from moejax.text.chat import (
     render_chat,
 )
 from moejax.text.detokenizer import Detokenizer
+from moejax.utils.arguments import as_python
 from moejax_checkpoints.tokenizer import Tokenizer
 from moejax_kernels.errors import ArgumentError
 
@@ -30,9 +31,9 @@ _TOKENS_PER_CUT = 64  # More than cutting a text in two can add to its tokens.
 
 def split(prompts: Any) -> tuple[list[Any], bool]:
     """A prompt or a list of prompts -> a list of prompts, and whether it was one already."""
-    prompts = _plain(prompts)
+    prompts = _as_list(prompts)
     many = (
-        isinstance(prompts, list) and bool(prompts) and isinstance(_plain(prompts[0]), str | list)
+        isinstance(prompts, list) and bool(prompts) and isinstance(_as_list(prompts[0]), str | list)
     )
     return (prompts, True) if many else ([prompts], False)
 
@@ -70,7 +71,7 @@ def encode_pairs(
             context_name = f"the context of {name}"
             last, prepared = context, _prepare(context, tokenizer, context_name, chat)
             first = _ids(prepared, vocabulary, context_name, max_context)
-        name, continuation = f"the continuation of {name}", _plain(continuation)
+        name, continuation = f"the continuation of {name}", _as_list(continuation)
         if not isinstance(continuation, str | list) or not continuation:
             raise ArgumentError(f"{name} must be a string or token ids, and not empty")
         if isinstance(continuation, list):
@@ -97,7 +98,7 @@ def _prepare(
     prompt: Any, tokenizer: Tokenizer | None, name: str, chat: ChatOptions
 ) -> _Text | list[Any]:
     """A prompt in any form, as text to tokenize or as token ids to check."""
-    prompt = _plain(prompt)
+    prompt = _as_list(prompt)
     if not isinstance(prompt, str | list):
         raise ArgumentError(
             f"{name} must be a string, a list of chat messages or a list of token ids; "
@@ -192,7 +193,7 @@ def check_token_ids(ids: Sequence[Any], vocabulary: int, name: str) -> list[int]
     checked = []
     for position, token in enumerate(ids):
         if type(token) is not int:
-            token = _plain(token)
+            token = as_python(token)
             if not isinstance(token, numbers.Integral) or isinstance(token, bool):
                 raise ArgumentError(
                     f"{name} has {token!r:.60} at position {position}, not a token id"
@@ -206,8 +207,6 @@ def check_token_ids(ids: Sequence[Any], vocabulary: int, name: str) -> list[int]
     return checked
 
 
-def _plain(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     """Arrays, tuples and ranges as lists."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return list(value) if isinstance(value, tuple | range) else value
+    return list(value) if isinstance(value, tuple | range) else as_python(value)

@@ -13,8 +13,9 @@ from moejax.loading import folding
 from moejax.loading.backends import trace_choices
 from moejax.loading.options import LoadOptions
 from moejax.loading.plan import abstract_target, open_source, precision_for
+from moejax.utils.arguments import check_positive
 from moejax_kernels import dispatch, experts
-from moejax_kernels.errors import ArgumentError, check_choice, check_integer
+from moejax_kernels.errors import ArgumentError, check_choice
 from moejax_kernels.gemm.plans import GemmProblem
 from moejax_kernels.gemm.tuning import bucket
 from moejax_kernels.quantization.formats import fp8_inputs
@@ -28,8 +29,7 @@ def problems_of(
     """Returns the distinct problems, and a line about each GEMM that must stay on xla."""
     if only is not None:
         check_choice("only", only, ("linear", "experts"))
-    for count in tokens:
-        check_integer("tokens", count, 1)
+    check_positive(tokens=tokens)
     is_shape = name in SHAPES and name not in PRESETS and not os.path.isdir(name)
     choices = (_shape_choices if is_shape else _model_choices)(name, options, tokens)
     gemms = [one for one in choices if one.problem and only in (None, one.operation)]

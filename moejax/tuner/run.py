@@ -3,18 +3,16 @@
 import functools
 import itertools
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from tqdm import tqdm
 
 from moejax.bench import Row
 from moejax.bench.workloads import Workload, make_weights
 from moejax.tuner.search import search
-from moejax.utils import memory
+from moejax.utils import memory, progress
 from moejax.utils.tuning_tables import read_table, write_table
 from moejax_kernels import TuningTable, devices, gemm
 from moejax_kernels.errors import BackendError
@@ -67,9 +65,8 @@ class _Trials:
         self.workload, self.problem, self.empty = workload, workload.problem, empty
         self.want, self.calls = workload.expected(), 1
         # For the worst token: twice what the tests allow a whole result.
-        self.bound = (2e-2 if self.problem.numerics.scaling else 8e-3) * (
-            2 - self.problem.is_linear
-        )
+        for_linear = 2e-2 if self.problem.numerics.scaling else 8e-3
+        self.bound = for_linear if self.problem.is_linear else 2 * for_linear
 
     def best(self) -> tuple[Entry, float]:
         """The best plan, and the time without a table. Both are timed as a benchmark is."""
@@ -107,7 +104,7 @@ class _Trials:
                 why = "WRONG RESULT, since two runs differ; please report it"
             else:
                 return us
-        tqdm.write(f"{self.label()}: left out {plan}: {why}", file=sys.stderr)
+        progress.say(f"{self.label()}: left out {plan}: {why}")
         return math.inf
 
     def table(self, plan: GemmPlan) -> TuningTable:

@@ -19,13 +19,13 @@ class Report:
 
     def __repr__(self) -> str:
         lines = ([block] if isinstance(block, str) else _aligned(block) for block in self._blocks())
-        return plain("\n".join(line for block in lines for line in block))
+        return printable("\n".join(line for block in lines for line in block))
 
     def _repr_html_(self) -> str:
         return as_html(self._blocks())
 
 
-def plain(text: str) -> str:
+def printable(text: str) -> str:
     """Spells out the control characters that a terminal would obey, except tab and newline."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
@@ -50,7 +50,7 @@ def as_html(blocks: Iterable[Block], align: str = "right") -> str:
 
 
 def escape(text: str) -> str:
-    return html.escape(plain(text))
+    return html.escape(printable(text))
 
 
 def completion(

@@ -73,18 +73,18 @@ def flush(file: IO[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, draft_name: str = "draft") -> Iterator[IO[bytes]]:
+def replacing(path: Path, suffix: str = "partial") -> Iterator[IO[bytes]]:
     """A file that becomes `path` once it is whole. An interruption leaves the old one.
 
-    Writers that may be at work together each need a `draft_name` of their own.
+    Writers that may be at work together each need a `suffix` of their own.
     """
-    draft = path.with_name(f".{path.name}.{draft_name}")
+    partial = path.with_name(f".{path.name}.{suffix}")
     try:
-        with draft.open("wb") as file:
+        with partial.open("wb") as file:
             yield file
             flush(file)
         if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+            shutil.copymode(path, partial)
+        partial.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 from huggingface_hub import utils as hub
 from tqdm import tqdm
 
+from moejax.utils.display import printable
+
 _PATIENCE, _NOTICE_PATIENCE = 2.0, 1.0  # Seconds of silence before a bar or a notice is shown.
 T = TypeVar("T")
 _hidden = threading.Event()
@@ -23,6 +25,11 @@ def show_progress(shown: bool) -> None:
     else:
         _hidden.set()
         hub.disable_progress_bars()
+
+
+def say(line: str) -> None:
+    """Writes a line to stderr, above any progress bar. `show_progress` does not hide it."""
+    tqdm.write(printable(line), file=sys.stderr)
 
 
 def bar(what: str, total: int, unit: str, *, hidden: bool = False) -> Any:
@@ -86,4 +93,4 @@ class Notice:
 
     def _say(self) -> None:
         message, self._message = self._message, ""
-        tqdm.write(message, file=sys.stderr)
+        say(message)

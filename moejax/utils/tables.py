@@ -14,7 +14,7 @@ from moejax.utils import files
 from moejax_kernels.errors import ArgumentError, reported_as
 
 Format = Literal["json", "csv", "parquet"]
-Record = tuple[str, dict[str, Any]]  # A place, such as "line 3", and the fields there.
+FileRecord = tuple[str, dict[str, Any]]  # A place, such as "line 3", and the fields there.
 Row = tuple[str, list[str]]  # A place and the cells there.
 
 _FORMATS: dict[str, Format] = {
@@ -47,7 +47,7 @@ def read_records(
     required: Collection[str] | None = None,
     headerless: Sequence[str] | None = None,
     file_format: Format | None = None,
-) -> Iterator[Record]:
+) -> Iterator[FileRecord]:
     """Yields each record of a file with its place. Errors name the file and the place.
 
     Args:
@@ -118,7 +118,7 @@ def _respell(keys: Iterable[str], spellings: dict[str, str], where: str) -> list
     return list(written)
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _parquet(path: Path) -> Iterator[FileRecord]:
     parquet = import_parquet()
     from pyarrow import ArrowException
 
@@ -144,7 +144,7 @@ def _csv_records(
     spellings: dict[str, str],
     required: Collection[str],
     headerless: Sequence[str] | None,
-) -> Iterator[Record]:
+) -> Iterator[FileRecord]:
     text = files.read_text(path)
     header: list[str] = []
     if found := _find_header(text, {_fold(name) for name in required}):

@@ -137,7 +137,7 @@ def test_a_folder_that_cannot_be_written_is_reported(tmp_path):
 
 
 def test_the_users_own_folder_stays_jaxs(tmp_path):
-    with config.compilation_cache_dir(str(tmp_path)), compile_cache.keeping():
+    with config.compilation_cache_dir(str(tmp_path)), compile_cache.enabled():
         assert not isinstance(compilation_cache._cache, CheckedStore)
         triton_builds.store.put("key", b"")
     assert (tmp_path / "moejax-kernels" / "key").exists()

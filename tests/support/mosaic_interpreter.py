@@ -15,8 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 
-from moejax_kernels import mosaic_queue, mosaic_scatter
-from moejax_kernels.gemm import mosaic_gather
+from moejax_kernels import mosaic_gather, mosaic_queue, mosaic_scatter
 
 
 def scatter_rows(target, rows, values, interleaved=False):

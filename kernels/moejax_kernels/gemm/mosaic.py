@@ -18,9 +18,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from moejax_kernels import mosaic_scatter
+from moejax_kernels import mosaic_gather, mosaic_scatter
 from moejax_kernels.gemm import MOSAIC_TILE as TILE
-from moejax_kernels.gemm import GemmInput, GemmWeight, Numerics, TileMap, mosaic_gather
+from moejax_kernels.gemm import GemmInput, GemmWeight, Numerics, TileMap
 from moejax_kernels.gemm.mosaic_jobs import Job, find_job
 from moejax_kernels.mosaic_parts import Ref, across, matmul, row_numbers, swizzled, zeros
 from moejax_kernels.mosaic_queue import Queue, launch

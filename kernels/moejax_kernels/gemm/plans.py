@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from moejax_kernels import devices
 from moejax_kernels.gemm import Numerics, numerics_for_weight
+from moejax_kernels.powers import next_power_of_2
 from moejax_kernels.quantization.formats import GROUP, Weight
 
 BACKEND_OF = {"vector": "triton", "tile": "triton", "mosaic": "mosaic", "xla": "xla"}
@@ -123,7 +124,7 @@ def default_tile_plan(problem: GemmProblem, rows: int | None = None) -> GemmPlan
     expected = math.ceil(problem.rows * (1 if problem.is_linear else 1.5))
     # Above 64 rows, a sum that is scaled at each step spills.
     least, most = 8 if numerics.upcast else 16, 64 if numerics.scaled_per_step else 128
-    rows = rows or min(max(1 << (expected - 1).bit_length(), least), most)
+    rows = rows or min(max(next_power_of_2(expected), least), most)
     if rows > 32:
         gated, last = TileConfig(128, 128, 8, 3), TileConfig(128, 128, 4, 3)
         if rows > 64:

@@ -13,6 +13,7 @@ import msgspec
 from moejax_kernels.errors import ArgumentError, check_choice, reported_as
 from moejax_kernels.gemm import SCALINGS, Numerics, plans
 from moejax_kernels.gemm.plans import GemmPlan, GemmProblem, TileConfig
+from moejax_kernels.powers import next_power_of_2
 from moejax_kernels.quantization.formats import FORMATS
 
 VERSION = 1
@@ -31,7 +32,7 @@ def bucket(problem: GemmProblem) -> GemmProblem:
     In int4, it serves groups of every size.
     """
     numerics = problem.numerics._replace(group=None)
-    return problem._replace(numerics=numerics, tokens=1 << (problem.tokens - 1).bit_length())
+    return problem._replace(numerics=numerics, tokens=next_power_of_2(problem.tokens))
 
 
 class TuningTable:

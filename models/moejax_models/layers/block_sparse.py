@@ -11,8 +11,7 @@ from jax import lax
 from moejax_kernels import Selection, select_blocks, sparse_attention, write_pages
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.ops.block_select import block_scores, drop_banned, top_blocks
-from moejax_kernels.paging import empty_pages
-from moejax_models.cache import PAGE_SIZE, LayerCache, pages_for
+from moejax_models.cache import LayerCache, pages_for
 from moejax_models.config import HeadAxis, ModelConfig
 from moejax_models.context import Step
 from moejax_models.layers import fused
@@ -136,18 +135,8 @@ class BlockSparseConfig(SparseConfig, GqaConfig):
     def build(self, scope: Scope, model: ModelConfig) -> BlockSparseAttention:
         return BlockSparseAttention(scope, self, model)
 
-    def empty_cache(self, pages: int, slots: int, dtype: str, fp8: bool) -> LayerCache:
-        """Index keys stay in `dtype`, so that an FP8 cache does not blur the selection."""
-        index_keys = (
-            None if self.dense else empty_pages((pages, 1, PAGE_SIZE, self.index_dim), dtype)
-        )
-        return LayerCache(super().empty_cache(pages, slots, dtype, fp8).kv, index_keys)
-
     def head_axes(self) -> dict[str, HeadAxis]:
         return super().head_axes() | {"indexer.q": HeadAxis(0, self.index_dim, per_kv_head=True)}
-
-    def point_shapes(self, keys: int) -> dict[str, tuple[int, ...]]:
-        return super().point_shapes(keys) | self.selection_shapes(keys)
 
     def scratch_floats(self, max_context: int) -> int:
         scores = 2 * self.kv_heads * pages_for(max_context)

@@ -5,12 +5,16 @@ from typing import Any
 
 from moejax_kernels import Selection
 from moejax_kernels.errors import ArgumentError, check_integer
+from moejax_kernels.paging import empty_pages
+from moejax_models.cache import PAGE_SIZE, LayerCache
 from moejax_models.config import AttentionConfig, ModelConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SparseConfig(AttentionConfig):
     """Attention over the blocks that an indexer selects. A block may be a single token.
+
+    A subclass lists this base first, and then the dense kind of attention that it extends.
 
     Attributes:
         index_dim: the size of an index head.
@@ -31,13 +35,19 @@ class SparseConfig(AttentionConfig):
         """Whether the layer runs an indexer of its own."""
         return not self.dense and not self.reuses_selection
 
-    def selection_shapes(self, keys: int) -> dict[str, tuple[int, ...]]:
-        """The shapes of the indexer's points, in a context of `keys` tokens."""
+    def empty_cache(self, pages: int, slots: int, dtype: str, fp8: bool) -> LayerCache:
+        """Index keys stay in `dtype`, so that an FP8 cache does not blur the selection."""
+        cache: Any = super().empty_cache(pages, slots, dtype, fp8)  # type: ignore[safe-super]
+        shape = pages, 1, PAGE_SIZE, self.index_dim
+        return LayerCache(cache.kv, empty_pages(shape, dtype) if self.selects else None)
+
+    def point_shapes(self, keys: int) -> dict[str, tuple[int, ...]]:
+        dense = super().point_shapes(keys)  # type: ignore[safe-super]
         shapes: dict[str, tuple[int, ...]] = {
             "attention.block_scores": (self.selections, -(-keys // self.selection.block_size)),
             "attention.blocks": (self.selections, self.selection.top_k),
         }
-        return shapes if self.selects else {}
+        return dense | shapes if self.selects else dense
 
     def tokens_read(self, context: int) -> int:
         budget = self.selection.top_k * self.selection.block_size

@@ -24,8 +24,8 @@ from moejax_kernels.errors import ArgumentError
 from moejax_kernels.ops.block_select import drop_banned
 from moejax_kernels.ops.mla_heads.absorbed import attend_absorbed
 from moejax_kernels.ops.token_select import SCORED_ROWS
-from moejax_kernels.paging import CHUNK, empty_pages
-from moejax_models.cache import PAGE_SIZE, LayerCache
+from moejax_kernels.paging import CHUNK
+from moejax_models.cache import LayerCache
 from moejax_models.config import ModelConfig
 from moejax_models.context import Step
 from moejax_models.layers.heads import head_point, record_pattern
@@ -163,17 +163,6 @@ class TokenSparseConfig(SparseConfig, MlaConfig):
 
     def build(self, scope: Scope, model: ModelConfig) -> TokenSparseAttention:
         return TokenSparseAttention(scope, self, model)
-
-    def empty_cache(self, pages: int, slots: int, dtype: str, fp8: bool) -> LayerCache:
-        """Index keys stay in `dtype`, so that an FP8 cache does not blur the selection."""
-        kv, shape = (
-            super().empty_cache(pages, slots, dtype, fp8).kv,
-            (pages, 1, PAGE_SIZE, self.index_dim),
-        )
-        return LayerCache(kv, empty_pages(shape, dtype) if self.selects else None)
-
-    def point_shapes(self, keys: int) -> dict[str, tuple[int, ...]]:
-        return super().point_shapes(keys) | self.selection_shapes(keys)
 
     def scratch_floats(self, max_context: int) -> int:
         # Part of a chunk is scored at a time. Forcing, banning and `xla` copy those scores.

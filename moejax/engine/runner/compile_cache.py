@@ -11,9 +11,9 @@ import os
 import threading
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax._src import compilation_cache, config  # JAX has no public way to replace its store.
@@ -24,7 +24,6 @@ from moejax_kernels import triton_builds
 MAX_BYTES = 2**31
 _MIN_SECONDS = 0.1  # A program that compiles faster than this is not worth a file.
 _CHECKSUM_BYTES = 32
-T = TypeVar("T")
 
 
 class CheckedStore:
@@ -71,8 +70,8 @@ class CheckedStore:
                 path.unlink(missing_ok=True)
 
 
-class _Loan:
-    """Lends the stores to JAX and to Triton for as long as any thread is inside."""
+class _Installation:
+    """Installs the store in JAX and in Triton for as long as any thread is inside."""
 
     def __init__(self) -> None:
         self._lock, self._threads = threading.Lock(), 0
@@ -81,7 +80,7 @@ class _Loan:
     def __enter__(self) -> None:
         with self._lock:
             if not self._threads and _setting("enable_compilation_cache"):
-                self._lend()
+                self._install()
             self._threads += 1
 
     def __exit__(self, *error: object) -> None:
@@ -90,7 +89,7 @@ class _Loan:
             if not self._threads:
                 self._undo.close()
 
-    def _lend(self) -> None:
+    def _install(self) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         folder, users = Path(home, "moejax", "compiled"), _setting("compilation_cache_dir")
         if users and "://" not in users:  # JAX keeps the programs there itself.
@@ -106,23 +105,17 @@ class _Loan:
         setattr(module, name, store)
 
 
-_LOAN = _Loan()
+_INSTALLATION = _Installation()
 
 
 @contextlib.contextmanager
-def keeping() -> Iterator[None]:
-    """Inside, what is compiled is kept on disk, unless JAX's compilation cache is turned off."""
+def enabled() -> Iterator[None]:
+    """Inside, what this thread compiles is kept on disk, unless JAX's cache is turned off."""
     seconds = _MIN_SECONDS
     if _setting("compilation_cache_dir"):
         seconds = _setting("persistent_cache_min_compile_time_secs")
-    with _LOAN, config.persistent_cache_min_compile_time_secs(seconds):
+    with _INSTALLATION, config.persistent_cache_min_compile_time_secs(seconds):
         yield
-
-
-def kept(function: Callable[[], T]) -> T:
-    """Calls a function inside `keeping`, as another thread must do for itself."""
-    with keeping():
-        return function()
 
 
 def _setting(name: str) -> Any:

@@ -10,6 +10,7 @@ from moejax.engine.runner.params import SamplingParams
 from moejax.engine.runner.sampling import GENERATED, IN_PROMPT, Penalties, Sampling
 from moejax.probes.request_probe import RequestProbe
 from moejax_kernels import RaggedBatch
+from moejax_kernels.powers import next_power_of_2
 
 
 class Span(NamedTuple):
@@ -71,7 +72,7 @@ class SlotState(NamedTuple):
 
 def bucket(size: int, minimum: int = 1) -> int:
     """The power of two that `size` is padded to."""
-    return max(minimum, 1 << (size - 1).bit_length())
+    return max(minimum, next_power_of_2(size))
 
 
 def padded(rows: Sequence[Sequence[int]], width: int, fill: int) -> Any:

@@ -6,6 +6,7 @@ import jax
 from jax.experimental import multihost_utils
 
 from moejax.utils.memory import OutOfMemoryError, device_name, free_bytes, show_bytes
+from moejax_kernels.powers import previous_power_of_2
 from moejax_models.cache import pages_for
 
 PREFILL_CHUNK = 8192  # The most tokens in one prefill step on an accelerator.
@@ -90,20 +91,15 @@ def recording_limits(
     limits: Limits, row_bytes: int, max_chunk: int, step_rows: int, is_summed: bool
 ) -> RecordingLimits:
     """The limits for a call with `step_rows` rows in each decode step, or 0 if it has none."""
-    brief = _round_down(_LOOP_RECORDING_BYTES // max(row_bytes * step_rows, 1))
+    brief = previous_power_of_2(_LOOP_RECORDING_BYTES // max(row_bytes * step_rows, 1))
     # Each layer's values and their stacked copy are alive at once, unless they are only summed. So
     # are the buffers of two decode loops.
     row_bytes *= 1 if is_summed else 2
     room = (limits.pages + limits.spare_pages) * limits.page_bytes
     fitting = max(_MIN_RECORDING_BYTES, room // 2) // row_bytes
-    rows, steps = _round_down(fitting), _round_down(fitting // max(step_rows, 1))
+    rows, steps = previous_power_of_2(fitting), previous_power_of_2(fitting // max(step_rows, 1))
     steps = min(steps, max(brief, _MIN_LOOP_STEPS), MAX_DECODE_STEPS)
     return RecordingLimits(rows, steps, row_bytes * max(min(rows, max_chunk), steps * step_rows))
-
-
-def _round_down(count: int) -> int:
-    """The largest power of two that is at most `count`, or else 1."""
-    return 1 << max(count, 1).bit_length() - 1
 
 
 def pages_for_call(limits: Limits, needed: int, recording_bytes: int, devices: int) -> int:

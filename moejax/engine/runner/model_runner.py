@@ -119,7 +119,7 @@ class ModelRunner:
         try:
             if self.warm_up:
                 self.warm_up.exception()
-            with compile_cache.keeping():
+            with compile_cache.enabled():
                 yield
         finally:
             self._flat, self._cache = None, None if self.limits.per_call else self._cache
@@ -218,7 +218,7 @@ class ModelRunner:
         ]
         rows = min(self._recorded_rows(windows[:slots]), self.recording.rows)
         probes = batch_probes(windows, len(tokens), rows if rows < len(tokens) else 0)
-        return windows[:slots], tokens, batch, spans, self._padded(probes)
+        return windows[:slots], tokens, batch, spans, self._with_defaults(probes)
 
     def _recorded_rows(self, windows: Sequence[SlotWindow]) -> int:
         """The rows to pack a chunk's recording into. Each number is compiled, so there are few."""
@@ -238,10 +238,10 @@ class ModelRunner:
             SlotWindow(slot.probe if slot else None, int(length) - 1, number * places, most)
             for number, (slot, length) in enumerate(zip(slots, state.length, strict=True))
         ]
-        probes = self._padded(batch_probes(windows, places * len(slots)), with_routes)
+        probes = self._with_defaults(batch_probes(windows, places * len(slots)), with_routes)
         return windows, state, table, sampling, stops, np.int32(steps), probes
 
-    def _padded(self, probes: BatchProbes, *more: Callable[..., BatchProbes]) -> BatchProbes:
+    def _with_defaults(self, probes: BatchProbes, *more: Callable[..., BatchProbes]) -> BatchProbes:
         """Adds what is cheap enough to be in every program. A changed model may not support it."""
         for add in (with_bans, *more) if self._flat.is_stock else ():
             probes = add(probes, self._flat.config)

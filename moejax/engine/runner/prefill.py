@@ -70,7 +70,7 @@ def prefill(
             x, last = final_norm(model.whole, x, step, inside, own_rows)
             values = {"final": x}
         tapped.append({"input": seen} if number in taps else {})
-        kept.append(probes.kept(config, number, {**values, "input": seen}, rows))
+        kept.append(probes.to_record(config, number, {**values, "input": seen}, rows))
     recorded = collect(model.whole, probes, rows, kept) if probes.recorded else {}
     logit_edits = probes.logit_edits(config, rows)
     return Prefilled(Output(x, tuple(caches), tapped), last, recorded, logit_edits)

@@ -86,7 +86,7 @@ class Program:
     def start_compiling(self, name: str, traced: jax.stages.Traced) -> None:
         """Lowers a trace of this program, and compiles it in another thread."""
         if all(traced.jaxpr is not one.jaxpr for one in self._compiling):
-            done = _COMPILERS.submit(compile_cache.kept, traced.lower().compile)
+            done = _COMPILERS.submit(compile_cache.enabled()(traced.lower().compile))
             notice = _THREAD.notice or progress.Notice()
             self._compiling.append(new := _Compiling(name, traced.jaxpr, done, notice))
             done.add_done_callback(lambda _: self._compiling.remove(new))
@@ -126,8 +126,9 @@ class Program:
         if model is None or model.mesh is None:
             return on_one_device(*args)
         named = zip(self._names, args, strict=False)
-        specs = [spmd.OWN if name == "cache" else spmd.spec_of(arg) for name, arg in named]
-        return spmd.on_mesh(model.mesh, on_one_device, specs, (spmd.OWN, spmd.SAME))(*args)
+        specs = [spmd.PER_DEVICE if name == "cache" else spmd.spec_of(arg) for name, arg in named]
+        results = spmd.PER_DEVICE, spmd.REPLICATED
+        return spmd.on_mesh(model.mesh, on_one_device, specs, results)(*args)
 
 
 def program(

@@ -12,12 +12,16 @@ from moejax.engine.runner.flat_model import FlatModel
 from moejax_models.parallel.mesh import AXES
 
 # The devices' caches lie end to end. Every other argument and result is the same on all of them.
-OWN, SAME = PartitionSpec(AXES), PartitionSpec()
+PER_DEVICE, REPLICATED = PartitionSpec(AXES), PartitionSpec()
 
 
 def spec_of(arg: Any) -> Any:
     """How an argument that is not a cache is partitioned."""
-    return dataclasses.replace(arg, arrays=list(arg.specs)) if isinstance(arg, FlatModel) else SAME
+    return (
+        dataclasses.replace(arg, arrays=list(arg.specs))
+        if isinstance(arg, FlatModel)
+        else REPLICATED
+    )
 
 
 def on_mesh(mesh: Mesh, function: Callable[..., Any], inputs: list[Any], outputs: Any) -> Any:
@@ -41,9 +45,9 @@ def _allocator(make: Callable[..., Any], sizes: tuple[int, ...], mesh: Mesh | No
     def allocate(*models: FlatModel) -> Any:
         if mesh is None:
             return local(*models)
-        return on_mesh(mesh, local, list(map(spec_of, models)), OWN)(*models)
+        return on_mesh(mesh, local, list(map(spec_of, models)), PER_DEVICE)(*models)
 
     # A used cache is committed to its device if the weights are. Unless a new one is too, which
     # takes the weights as arguments, every program is compiled twice.
-    sharding = None if mesh is None else jax.NamedSharding(mesh, OWN)
+    sharding = None if mesh is None else jax.NamedSharding(mesh, PER_DEVICE)
     return jax.jit(allocate, out_shardings=sharding, keep_unused=True)

@@ -31,10 +31,8 @@ def published_tensors(
                 name = at.beside(convention.suffixes[kind]).name
                 array = _as_stored(array, kind, first.format, name)
             else:
-                name, array = (
-                    at.name,
-                    _narrowed(array.swapaxes(1, 2) if at.transposed else array, dtype),
-                )
+                name = at.name
+                array = _narrowed(array.swapaxes(1, 2) if at.transposed else array, dtype)
             yield from _by_expert(name, array)
         if isinstance(first, QuantizedArray) and first.format == "int4":
             sizes = sum(weights[part].shape[-2] for part in parts), first.shape[-1]

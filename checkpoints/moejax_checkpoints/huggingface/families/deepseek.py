@@ -48,10 +48,8 @@ def model(
     settings.only("mlp_bias", False)
     count, period = settings.count("num_hidden_layers"), settings.count("moe_layer_freq", 1)
     first = settings.count("first_k_dense_replace", 0, 0)
-    kinds = settings.strings("mlp_layer_types")
-    kinds = kinds or ["dense" if i < first or i % period else "sparse" for i in range(count)]
-    if len(kinds) != count or not set(kinds) <= {"dense", "sparse"}:
-        raise settings.error("mlp_layer_types", f"but must list {count} of dense, sparse")
+    usual = ["dense" if i < first or i % period else "sparse" for i in range(count)]
+    kinds = settings.layer_kinds("mlp_layer_types", ("dense", "sparse"), count) or usual
     width = settings.count("intermediate_size") if "dense" in kinds else 0
     mlps = (MlpConfig(width=width) if kind == "dense" else moe for kind in kinds)
     return common.model(settings, family, [LayerConfig(attention, mlp) for mlp in mlps])

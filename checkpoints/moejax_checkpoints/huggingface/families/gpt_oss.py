@@ -24,9 +24,8 @@ def translate(settings: ConfigJson) -> ModelConfig:
         bias=True,
     )
     count = settings.count("num_hidden_layers")
-    kinds = settings.strings("layer_types") or [_KINDS[i % 2] for i in range(count)]
-    if len(kinds) != count or not set(kinds) <= set(_KINDS):
-        raise settings.error("layer_types", f"but must list {count} of {', '.join(_KINDS)}")
+    usual = [_KINDS[i % 2] for i in range(count)]
+    kinds = settings.layer_kinds("layer_types", _KINDS, count) or usual
     layers = [LayerConfig(sliding if kind == _KINDS[0] else full, moe) for kind in kinds]
     return common.model(settings, "gpt-oss", layers, norm_eps=1e-5)
 

@@ -70,11 +70,8 @@ def _kinds(
     settings: ConfigJson, key: str, old: ConfigJson, old_key: str, count: int, default: bool
 ) -> list[bool]:
     """Whether each layer is sparse, from a list of names or else from a list of 0s and 1s."""
-    if settings.has(key):
-        names, kinds = settings.strings(key), _KINDS[key]
-        if len(names) != count or not kinds.keys() >= set(names):
-            raise settings.error(key, f"but must list {count} of {', '.join(kinds)}")
-        return [kinds[name] for name in names]
+    if names := settings.layer_kinds(key, _KINDS[key], count):
+        return [_KINDS[key][name] for name in names]
     flags = old.integers(old_key) or [default] * count
     if len(flags) != count:
         raise old.error(old_key, f"but must list {count} layers")

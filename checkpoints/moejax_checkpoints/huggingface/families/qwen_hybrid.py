@@ -48,10 +48,8 @@ def _model(settings: ConfigJson, family: str, mlps: list[MlpConfig | MoeConfig])
     full = dataclasses.replace(full, output_gate=True, bias=settings.flag("attention_bias", False))
     kinds = {_FULL: full, _LINEAR: _delta_net(settings)}
     period = settings.count("full_attention_interval", 4)
-    names = [_LINEAR if (number + 1) % period else _FULL for number in range(len(mlps))]
-    names = settings.strings("layer_types") if settings.has("layer_types") else names
-    if len(names) != len(mlps) or not kinds.keys() >= set(names):
-        raise settings.error("layer_types", f"but must list {len(mlps)} of {', '.join(kinds)}")
+    usual = [_LINEAR if (number + 1) % period else _FULL for number in range(len(mlps))]
+    names = settings.layer_kinds("layer_types", kinds, len(mlps)) or usual
     layers = [LayerConfig(kinds[name], mlp) for name, mlp in zip(names, mlps, strict=True)]
     return dataclasses.replace(common.model(settings, family, layers), norm_offset=1.0)
 

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from moejax_kernels import devices, triton_launch
 from moejax_kernels.paging import RaggedBatch
+from moejax_kernels.powers import previous_power_of_2
 
 LOG2_E = 1.4426950408889634  # Logits are kept in base 2, which the hardware exponentiates.
 MASKED = tl.constexpr(-1e30)  # Finite, so that a row with nothing to see yet gives no NaN.
@@ -115,8 +116,7 @@ def splits_for(programs: int, per_core: int, most: int) -> int:
 
     It is a power of two, and at most `most`.
     """
-    room = min(max(1, per_core * devices.required_gpu().cores // programs), most)
-    return 1 << room.bit_length() - 1
+    return previous_power_of_2(min(per_core * devices.required_gpu().cores // programs, most))
 
 
 def split_results(q: jax.Array, splits: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:

@@ -11,7 +11,7 @@ from moejax_kernels.errors import ArgumentError, check_integer
 from moejax_kernels.gemm.xla import contract
 from moejax_kernels.ops import attention
 from moejax_kernels.ops.attention import autodiff
-from moejax_kernels.paging import RaggedBatch, check_batch, locate, query_len, value_dtype
+from moejax_kernels.paging import RaggedBatch, check_batch, locate, query_len
 
 _MAX_BLOCKS = 16384  # A row of scores must fit one program's registers.
 
@@ -133,13 +133,7 @@ def _scorer(
     q: jax.Array, keys: jax.Array, batch: RaggedBatch, block_size: int, backend: str
 ) -> Callable[..., jax.Array]:
     check_batch(batch)
-    if q.ndim != 3 or keys.ndim != 4 or keys.shape[1::2] != (1, q.shape[2]) or not q.size:
-        raise ArgumentError(
-            "scoring takes q [T, heads, D] and keys [pages, 1, page size, D]; "
-            f"got {q.shape} and {keys.shape}"
-        )
-    if value_dtype(keys) != q.dtype:
-        raise ArgumentError(f"the keys are {value_dtype(keys)}, but the queries are {q.dtype}")
+    paging.check_index_keys(q, keys)
     heads, page_size = q.shape[1], keys.shape[2]
     triton = mosaic = attention.block_obstacle(q, heads, page_size, block_size)
     if (q.shape[2], block_size) != (128, 128):

@@ -198,9 +198,8 @@ def scan_chunks(
     for start in range(first, end, CHUNK):
         row, last = start + token[:, None], tl.minimum(end, start + CHUNK) - 1
         real, at = (row >= begin) & (row < end), row.to(tl.int64) * HEADS + head
-        key_at = (row.to(tl.int64) * (HEADS // GROUP) + head // GROUP) * K + tl.arange(0, K)[
-            None, :
-        ]
+        key_row = row.to(tl.int64) * (HEADS // GROUP) + head // GROUP
+        key_at = key_row * K + tl.arange(0, K)[None, :]
         q, k = tl.load(q_ptr + key_at, real, 0.0), tl.load(k_ptr + key_at, real, 0.0)
         v = tl.load(v_ptr + at * V + column[None, :], real, 0.0)
         solution = tl.load(solution_ptr + at * CHUNK + token[None, :], real, 0.0)

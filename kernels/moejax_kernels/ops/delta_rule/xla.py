@@ -115,9 +115,8 @@ def _invert(matrices: jax.Array) -> jax.Array:
 
     def join(level: Any, inverse: jax.Array) -> jax.Array:
         corners = jnp.where((i > j) & ((i ^ j) >> level == 1), matrices, 0)
-        return inverse - contract(
-            "hij,hjk->hik", contract("hij,hjk->hik", inverse, corners), inverse
-        )
+        left = contract("hij,hjk->hik", inverse, corners)
+        return inverse - contract("hij,hjk->hik", left, inverse)
 
     identity = jnp.broadcast_to(jnp.eye(CHUNK, dtype=jnp.float32), matrices.shape)
     return lax.fori_loop(0, LEVELS, join, identity)

@@ -12,9 +12,8 @@ from moejax_kernels.paging import KVCache, RaggedBatch
 def latent_queries(q_nope: jax.Array, up: jax.Array) -> jax.Array:
     """q_nope [..., heads, N], up [heads, N + V, C] -> [..., heads, C]."""
     dtype = gemm_dtype(q_nope.dtype)  # XLA on the CPU has no bfloat16 matmul in this layout.
-    return contract("...hd,hdc->...hc", q_nope, up[:, : q_nope.shape[-1]], dtype).astype(
-        q_nope.dtype
-    )
+    keys_up = up[:, : q_nope.shape[-1]]
+    return contract("...hd,hdc->...hc", q_nope, keys_up, dtype).astype(q_nope.dtype)
 
 
 def attend_absorbed(

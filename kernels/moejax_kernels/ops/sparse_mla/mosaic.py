@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from moejax_kernels.gemm import mosaic_gather
+from moejax_kernels import mosaic_gather
 from moejax_kernels.mosaic_parts import Ref
 from moejax_kernels.ops.mla.mosaic import HEADS, KEYS, Block, launch
 from moejax_kernels.ops.sparse_mla import slots_in_use

@@ -9,7 +9,7 @@ from moejax_kernels import dispatch, paging
 from moejax_kernels.errors import ArgumentError, check_integer
 from moejax_kernels.ops import attention
 from moejax_kernels.ops.token_select.xla import token_scores_autodiff
-from moejax_kernels.paging import RaggedBatch, check_batch, locate, value_dtype
+from moejax_kernels.paging import RaggedBatch, check_batch, locate
 
 SCORED_ROWS = 1024  # The queries whose scores `select_tokens` holds at once.
 _MAX_HEADS = 128  # All the heads of a token must fit one tile.
@@ -92,14 +92,11 @@ def _scorer(
 ) -> Callable[..., jax.Array]:
     """The function that scores up to `rows` of the queries."""
     check_batch(batch)
-    fits = q.ndim == 3 and keys.ndim == 4 and keys.shape[1::2] == (1, q.shape[2]) and q.size > 0
-    if not fits or (weights.shape, weights.dtype) != (q.shape[:2], jnp.float32):
+    paging.check_index_keys(q, keys)
+    if (weights.shape, weights.dtype) != (q.shape[:2], jnp.float32):
         raise ArgumentError(
-            "scoring takes q [T, heads, D], float32 weights [T, heads] and keys [pages, 1, page "
-            f"size, D]; got {q.shape}, {weights.dtype} {weights.shape} and {keys.shape}"
+            f"scoring takes float32 weights {q.shape[:2]}; got {weights.dtype} {weights.shape}"
         )
-    if value_dtype(keys) != q.dtype:
-        raise ArgumentError(f"the keys are {value_dtype(keys)}, but the queries are {q.dtype}")
     heads, page_size = q.shape[1], keys.shape[2]
     obstacle = attention.triton_obstacle(q, page_size)
     if heads > _MAX_HEADS:
