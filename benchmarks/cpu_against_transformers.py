@@ -4,6 +4,7 @@ Usage: python benchmarks/cpu_against_transformers.py [bfloat16 | float32]
 It needs the `oracle` extra, and memory for both copies of the model.
 """
 
+import json
 import statistics
 import sys
 import time
@@ -40,12 +41,14 @@ def main(dtype: str = "bfloat16") -> None:
                 start = time.perf_counter()
                 run(*case)
                 times.setdefault((name, case), []).append(time.perf_counter() - start)
+    speeds = []
     for name in engines:
         short, long, decode = (statistics.median(times[name, case][1:]) for case in cases)
-        print(
-            f"{name:<12} {dtype} tokens/s: prefill of {SHORT} {SHORT / short:.0f}, "
-            f"of {LONG} {LONG / long:.0f}, decode {NEW / (decode - short):.1f}"
-        )
+        speeds.append((SHORT / short, LONG / long, NEW / (decode - short)))
+    steps = f"prefill of {SHORT}", f"prefill of {LONG}", "decode"
+    for step, own, other in zip(steps, *speeds, strict=True):
+        row = {"dtype": dtype, "step": step, "tokens_per_s": round(own, 1)}
+        print(json.dumps(row | {"peer_tokens_per_s": round(other, 1)}))
 
 
 if __name__ == "__main__":

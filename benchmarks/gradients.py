@@ -3,10 +3,12 @@
 python benchmarks/gradients.py layers   # two layers and the head, against transformers
 python benchmarks/gradients.py lora     # a LoRA step on all of it in block FP8, against a prefill
 
-Set XLA_PYTHON_CLIENT_PREALLOCATE=false for the first, so that PyTorch has room.
+Set XLA_PYTHON_CLIENT_PREALLOCATE=false for the first, so that PyTorch has room. Each prints a line
+of JSON, and with --profile one more for each of moejax's kernels.
 """
 
 import argparse
+import json
 import statistics
 import time
 
@@ -16,6 +18,8 @@ import optax
 from flax import nnx
 
 import moejax
+from moejax.bench import profiler
+from moejax.utils.memory import device_name
 
 PRESET = "qwen3-30b-a3b"
 
@@ -27,10 +31,16 @@ def milliseconds(function, repeats):
         start = time.perf_counter()
         jax.block_until_ready(function())
         times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times[1:])
+    return round(statistics.median(times[1:]), 1)
 
 
-def by_embeddings(tokens, layers, repeats):
+def by_kernel(function):
+    with profiler.launches() as launches:
+        jax.block_until_ready(function())
+    return profiler.by_kernel(launches, steps=1)
+
+
+def by_embeddings(tokens, layers, repeats, profile):
     import torch
     import transformers
 
@@ -38,6 +48,7 @@ def by_embeddings(tokens, layers, repeats):
         gradient = jax.jit(jax.grad(lambda x, model: model.loss(tokens, embeddings=x)))
         x, config = lm.model.embed(tokens), lm.model.config
         ours = milliseconds(lambda: gradient(x, lm.model), repeats)
+        kernels = by_kernel(lambda: gradient(x, lm.model)) if profile else []
     device = "cuda" if torch.cuda.is_available() else "cpu"
     attention, moe = config.layers[0].attention, config.layers[0].feed_forward
     same = transformers.Qwen3MoeConfig(
@@ -61,10 +72,11 @@ def by_embeddings(tokens, layers, repeats):
         loss = model(inputs_embeds=embeddings, labels=ids, use_cache=False).loss
         return torch.autograd.grad(loss, embeddings)[0].sum().item()
 
-    print(f"moejax {ours:.1f} ms, transformers {milliseconds(theirs, repeats):.1f} ms")
+    peer = f"transformers {transformers.__version__}"
+    return {"ms": ours, "beside": peer, "beside_ms": milliseconds(theirs, repeats)}, kernels
 
 
-def lora_step(tokens, layers, repeats):
+def lora_step(tokens, layers, repeats, profile):
     lm = moejax.random(PRESET, layers=layers, quantize="fp8-block", max_context=2 * len(tokens))
     prefill = milliseconds(lambda: lm.generate(tokens.tolist(), max_new_tokens=1).text, repeats)
     lm.add_lora(["attention", "router", "experts"])
@@ -79,9 +91,10 @@ def lora_step(tokens, layers, repeats):
 
     state = optimizer.init(adapters)
     taken = milliseconds(lambda: step(adapters, state, frozen), repeats)
-    print(f"a step {taken:.1f} ms, a prefill {prefill:.1f} ms: {taken / prefill:.2f} times")
+    row = {"ms": taken, "beside": "A prefill", "beside_ms": prefill}
     if memory := jax.local_devices()[0].memory_stats():
-        print(f"peak memory {memory['peak_bytes_in_use'] / 2**30:.1f} GiB")
+        row["peak_gib"] = round(memory["peak_bytes_in_use"] / 2**30, 1)
+    return row, by_kernel(lambda: step(adapters, state, frozen)) if profile else []
 
 
 if __name__ == "__main__":
@@ -91,6 +104,9 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--layers", type=int)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--profile", action="store_true")
     args = parser.parse_args()
     tokens = np.random.default_rng(0).integers(100_000, size=args.tokens)
-    cases[args.case](tokens, args.layers, args.repeats)
+    row, kernels = cases[args.case](tokens, args.layers, args.repeats, args.profile)
+    for line in ({"case": args.case, "device": device_name()} | row, *kernels):
+        print(json.dumps(line))

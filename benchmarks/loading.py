@@ -7,6 +7,7 @@ Set XLA_PYTHON_CLIENT_PREALLOCATE=false, so that PyTorch has room.
 """
 
 import argparse
+import json
 import statistics
 import tempfile
 import time
@@ -16,6 +17,7 @@ import safetensors.torch
 import torch
 
 import moejax
+from moejax.utils.memory import device_name
 
 QWEN = {
     "model_type": "qwen3_moe",
@@ -57,7 +59,8 @@ def compare(folder):
     rounds = [(with_moejax(folder), with_safetensors(folder)) for _ in range(4)]
     for name, some in (("at first", rounds[:1]), ("later", rounds[1:])):
         ours, theirs = map(statistics.median, zip(*some, strict=True))
-        print(f"{size / 1e9:.1f} GB, {name}: moejax {ours:.2f} s, safetensors {theirs:.2f} s")
+        row = {"load": name, "gb": round(size / 1e9, 1), "device": device_name()}
+        print(json.dumps(row | {"seconds": round(ours, 2), "peer_seconds": round(theirs, 2)}))
 
 
 if __name__ == "__main__":

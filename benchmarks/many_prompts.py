@@ -6,6 +6,7 @@ The prompts are random, so they share no prefix. Every program is compiled befor
 """
 
 import argparse
+import json
 import time
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 import moejax
 from moejax.engine.request import GenerationRequest
 from moejax.engine.runner.params import SamplingParams
+from moejax.utils.memory import device_name
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--preset", default="qwen3-30b-a3b")
@@ -47,4 +49,5 @@ start = time.perf_counter()
 engine.run_all(requests)
 seconds = time.perf_counter() - start
 read, made = (sum(len(getattr(r, part)) for r in requests) for part in ("prompt", "token_ids"))
-print(f"{seconds:.1f} s for {read:,} prompt tokens and {made:,} new ones")
+row = {"prompts": count, "prompt_tokens": read, "new_tokens": made, "device": device_name()}
+print(json.dumps(row | {"seconds": round(seconds, 1)}))

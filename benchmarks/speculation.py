@@ -1,14 +1,15 @@
-"""The parts of a round of speculation in MiniMax-M3, and the acceptance rate at which it pays.
+"""Times the parts of a round of speculation in MiniMax-M3.
 
 python benchmarks/speculation.py [--tensor N] [--expert N] [--context N]
 
-It times one device's shard of one sequence's work, on seeded weights: the target in MXFP8, and the
-Eagle3 in bfloat16. The links between devices are not counted.
+It times one device's shard of one sequence's work, on seeded weights: the target in exact MXFP8,
+and the Eagle3 in bfloat16. The links between devices are not counted.
 """
 
 import argparse
 import dataclasses
 import functools
+import json
 import statistics
 
 import jax
@@ -21,6 +22,7 @@ from moejax.bench.single_shard import first_shard
 from moejax.bench.timing import seconds
 from moejax.loading.abstract_model import AbstractModel
 from moejax.loading.loader import random_reader
+from moejax.utils.memory import device_name
 from moejax_kernels import RaggedBatch
 from moejax_kernels.paging import value_dtype
 from moejax_models import presets
@@ -111,17 +113,7 @@ parts = {
     "head": (lambda models, x, cache, _: (models[0].logits(x).argmax(1), cache), ()),
     "draft step": (draft_step, draft.empty_cache(pages)),
 }
-us = {}
 for name, (call, cache) in parts.items():
-    us[name] = [time_us(call, cache, tokens) for tokens in (1, DRAFT_TOKENS + 1)]
-    print(f"{name}: {us[name][0]:.1f} us at one token, {us[name][1]:.1f} at four", flush=True)
-
-plain, verifying = (
-    3 * us["dense layer"][n] + 57 * us["sparse layer"][n] + us["head"][n] for n in (0, 1)
-)
-drafting = (
-    us["draft step"][1] + (DRAFT_TOKENS - 1) * us["draft step"][0] + DRAFT_TOKENS * us["head"][0]
-)
-cost = (verifying + drafting) / plain
-print(f"60 layers: {plain:.0f} us a step, and {verifying:.0f} + {drafting:.0f} us a round")
-print(f"A round must give {cost:.2f} tokens: an acceptance rate of {(cost - 1) / DRAFT_TOKENS:.0%}")
+    for tokens in (1, DRAFT_TOKENS + 1):
+        row = {"part": name, "tokens": tokens, "device": device_name()}
+        print(json.dumps(row | {"us": round(time_us(call, cache, tokens), 1)}), flush=True)

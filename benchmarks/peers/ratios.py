@@ -4,44 +4,59 @@ import argparse
 import json
 import statistics
 from pathlib import Path
-from typing import Any
 
 CASE = ("op", "shape", "heads", "tokens", "batch", "new", "length")
 
 
-def read(path: Path) -> dict[str, dict[str, Any]]:
-    """The rows of a file by their case's name."""
-    lines = path.read_text(encoding="utf-8-sig").splitlines()
-    rows = [json.loads(line) for line in lines if line.strip()]
-    return {" ".join(str(row[key]) for key in CASE if key in row): row for row in rows}
+def case(row):
+    return " ".join(str(row[key]) for key in CASE if key in row)
 
 
-def peer_us(row: dict[str, Any]) -> float:
+def fastest_peer(row):
+    """Its microseconds, and its name."""
     if row["op"] == "moe":
-        return min(row["vllm_gemms_us"], row["deepgemm_gemms_us"])
+        return min((row["vllm_gemms_us"], "vLLM"), (row["deepgemm_gemms_us"], "DeepGEMM"))
     if row["op"].startswith("msa"):
-        return row["vllm_select_us"] + row["vllm_attend_us"]
-    return row["fa3_us" if row["op"] == "attention" else "flashmla_us"]
+        return row["vllm_select_us"] + row["vllm_attend_us"], "vLLM"
+    if row["op"] == "attention":
+        return row["fa3_us"], "FlashAttention-3"
+    return row["flashmla_us"], "FlashMLA"
 
 
-def main() -> None:
+def beside(ours, peers):
+    """Each of our rows, with the peers' figures for its case, and with `peer` and `peer_us`."""
+    by_case, rows = {case(row): row for row in peers}, []
+    for row in ours:
+        if (theirs := by_case.get(case(row))) is None:
+            raise ValueError(f"the peers were not timed on {case(row)}")
+        if row["device"] != theirs["device"]:
+            devices = f"{row['device']}, and the peers on {theirs['device']}"
+            raise ValueError(f"{case(row)} ran on {devices}")
+        us, name = fastest_peer(theirs)
+        rows.append(theirs | row | {"peer": name, "peer_us": us})
+    return rows
+
+
+def read(path):
+    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    return [json.loads(line) for line in lines if line.strip()]
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ours", type=Path)
     parser.add_argument("peers", type=Path)
     ours, peers = map(read, vars(parser.parse_args()).values())
     if not ours:
         parser.error("moejax's file has no rows")
-    ratios = {}
-    for name, row in ours.items():
-        if name not in peers:
-            parser.error(f"the peers were not timed on {name}")
-        if row["device"] != peers[name]["device"]:
-            parser.error(f"{name} ran on {row['device']}, and the peers on {peers[name]['device']}")
-        ratios[name] = row["us"] / peer_us(peers[name])
-    for name, ratio in ratios.items():
-        print(f"{name:<40} {ours[name]['us']:>10.1f} / {peer_us(peers[name]):>10.1f} = {ratio:.2f}")
-    mean = statistics.geometric_mean(ratios.values())
-    print(f"geometric mean {mean:.2f}, worst {max(ratios.values()):.2f}")
+    try:
+        rows = beside(ours, peers)
+    except ValueError as error:
+        parser.error(str(error))
+    ratios = [row["us"] / row["peer_us"] for row in rows]
+    for row, ratio in zip(rows, ratios, strict=True):
+        print(f"{case(row):<40} {row['us']:>10.1f} / {row['peer_us']:>10.1f} = {ratio:.2f}")
+    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,19 @@
 """Times a whole model through the engine, with the host's work included."""
 
+import contextlib
 import dataclasses
 import itertools
 import statistics
 import time
 import timeit
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moejax.bench import Row
+from moejax.bench import Row, profiler
 from moejax.bench.single_shard import first_shard
 from moejax.bench.timing import copy_bandwidth
 from moejax.completion import Completion
@@ -50,15 +51,24 @@ class TimedProbes(NamedTuple):
     accumulate: bool = False
 
 
-def run(
-    preset: str, config: ModelConfig, format: str, options: LoadOptions, batches: Sequence[int],
-    context: int, prompt_tokens: int, new_tokens: int, one_share: bool, probes: TimedProbes,
-) -> Iterator[Row]:  # fmt: skip
-    """A prefill row for one prompt of `prompt_tokens`, and a decode row for each batch size.
+class StepSizes(NamedTuple):
+    """A prompt of `prompt_tokens` is prefilled. A batch decodes `new_tokens` after `context`."""
 
-    With `one_share`, the mesh's first device runs alone, with no communication. If the
-    routes are recorded, a row says how widely they spread.
+    batches: Sequence[int]
+    context: int
+    prompt_tokens: int
+    new_tokens: int
+
+
+def build(
+    preset: str, config: ModelConfig, format: str, options: LoadOptions, steps: StepSizes,
+    one_share: bool,
+) -> LoadedModel:  # fmt: skip
+    """A seeded model with room for the steps.
+
+    With `one_share`, the mesh's first device runs alone, with no communication.
     """
+    batches, context, prompt_tokens, new_tokens = steps
     check_choice("format", format, ("bfloat16", *QUANTIZE_FORMATS))
     check_positive(
         context=context, prompt_tokens=prompt_tokens, new_tokens=new_tokens, batch=batches
@@ -69,26 +79,31 @@ def run(
         max_context=max(prompt_tokens, context + new_tokens) + 1,
         max_batch=max(batches),
     )
-    target, parallel = abstract_target(config, options), options.kernels.parallel
+    target = abstract_target(config, options)
     if one_share:  # The whole mesh decides which matrices can be folded.
         target = first_shard(folding.planned(target, options))
     lm = build_random(preset, config, target, 0, options)
-    shard, limits, rng = lm.plan.target.shard, lm.plan.limits, np.random.default_rng(0)
-    # A lone shard has only some of the tokens.
-    vocabulary = min(lm.plan.target.whole.embedding.weight.get_value().shape[0], config.vocab_size)
-    needed = max(batches) * pages_for(context + new_tokens + 1)
+    limits, needed = lm.plan.limits, max(batches) * pages_for(context + new_tokens + 1)
     if needed > limits.pages:
         size = memory.show_bytes(needed * limits.page_bytes + limits.state_bytes)
         raise memory.OutOfMemoryError(
             f"batch {max(batches)} needs {size} of cache, "
             f"and there is {memory.show_bytes(limits.cache_bytes)}; lower the batch or the context"
         )
+    return lm
 
-    mesh = {**dataclasses.asdict(parallel), "one_share": one_share}
+
+def run(lm: LoadedModel, labels: Row, steps: StepSizes, probes: TimedProbes) -> Iterator[Row]:
+    """A prefill row, and a decode row for each batch size, which start with `labels`.
+
+    If the routes are recorded, a row says how widely they spread.
+    """
+    batches, context, prompt_tokens, new_tokens = steps
+    shard, limits = lm.plan.target.shard, lm.plan.limits
 
     def timed(batch: int, length: int, new: int) -> tuple[float, float, list[Completion]]:
         """Returns the seconds until all prompts are prefilled, those after, and the results."""
-        prompts = rng.integers(vocabulary, size=(batch, length)).tolist()
+        prompts = _prompts(lm, batch, length)
         _generate(lm, prompts, new, probes)
         firsts, rests, outs = zip(
             *(_generate(lm, prompts, new, probes) for _ in range(3)), strict=True
@@ -100,13 +115,10 @@ def run(
         needs = sizes.weight_bytes_read(shard, tokens) + cache
         return {
             "op": "model",
-            "preset": preset,
-            "layers": len(config.layers),
-            **(mesh if parallel.devices > 1 else {}),
+            **labels,
             "phase": phase,
             "batch": batch,
             "context": length,
-            "format": format,
             "fold_scales": folding.has_folded_weights(lm.plan.target),
             "device": memory.device_name(),
             "us": round(took * 1e6, 1),
@@ -121,7 +133,7 @@ def run(
     spread = _spread(outs, [slice(prompt_tokens)]) if probes.routes else {}
     yield row("prefill", 1, prompt_tokens, prompt_tokens, written, took) | spread
     if probes.accumulate:
-        took = _time_accumulate(lm, rng.integers(vocabulary, size=prompt_tokens).tolist())
+        took = _time_accumulate(lm, _prompts(lm, 1, prompt_tokens)[0])
         yield row("accumulate", 1, prompt_tokens, prompt_tokens, written, took)
     for batch in batches:
         _, took, outs = timed(batch, context, 1 + new_tokens)
@@ -131,9 +143,45 @@ def run(
         yield row("decode", batch, context, batch, read, took / new_tokens) | spread
 
 
+def profile(lm: LoadedModel, steps: StepSizes, probes: TimedProbes) -> Iterator[Row]:
+    """The time of each kernel in the prefill, and in a decode step of each batch size."""
+    prompts = _prompts(lm, 1, steps.prompt_tokens)
+    _generate(lm, prompts, 1, probes)
+    with profiler.launches() as launches:
+        _generate(lm, prompts, 1, probes)
+    yield from ({"phase": "prefill", "batch": 1} | row for row in profiler.by_kernel(launches, 1))
+    for batch in steps.batches:
+        launches = _decode_launches(
+            lm, _prompts(lm, batch, steps.context), steps.new_tokens, probes
+        )
+        rows = profiler.by_kernel(launches, steps.new_tokens)
+        yield from ({"phase": "decode", "batch": batch} | row for row in rows)
+
+
+def _decode_launches(
+    lm: LoadedModel, prompts: list[list[int]], steps: int, probes: TimedProbes
+) -> list[profiler.Launch]:
+    _generate(lm, prompts, 1 + steps, probes)
+    with contextlib.ExitStack() as stack:
+        started = []
+
+        def start() -> None:
+            started.append(stack.enter_context(profiler.launches()))
+
+        _generate(lm, prompts, 1 + steps, probes, on_prefilled=start)
+    return started[0]
+
+
+def _prompts(lm: LoadedModel, batch: int, length: int) -> list[list[int]]:
+    whole = lm.plan.target.whole  # A lone shard has only some of the tokens.
+    vocabulary = min(whole.embedding.weight.get_value().shape[0], whole.config.vocab_size)
+    return np.random.default_rng(0).integers(vocabulary, size=(batch, length)).tolist()
+
+
 def _generate(
-    lm: LoadedModel, prompts: list[list[int]], new: int, probes: TimedProbes
-) -> tuple[float, float, list[Completion]]:
+    lm: LoadedModel, prompts: list[list[int]], new: int, probes: TimedProbes,
+    on_prefilled: Callable[[], None] = lambda: None,
+) -> tuple[float, float, list[Completion]]:  # fmt: skip
     """Times one call. It samples, since a random model's greedy output repeats a few tokens."""
     start, params = time.perf_counter(), SamplingParams(max_new_tokens=new, temperature=1.0)
     is_recording = probes.routes or probes.values
@@ -145,6 +193,7 @@ def _generate(
 
     def mark(*_: object) -> None:
         if not marks and requests[-1].token_ids:
+            on_prefilled()
             marks.append(time.perf_counter())
 
     lm.engine.run(requests, len(requests), on_step=mark)

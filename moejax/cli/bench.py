@@ -1,5 +1,6 @@
 """`moejax bench`."""
 
+import dataclasses
 from typing import Annotated
 
 import typer
@@ -18,6 +19,7 @@ from moejax.bench.workloads import FORMATS
 from moejax.cli import flags
 from moejax.cli.output import write_rows
 from moejax.loading.options import LoadOptions
+from moejax_kernels.errors import ArgumentError
 from moejax_kernels.quantization.rounding import QUANTIZE_FORMATS
 from moejax_models import presets
 
@@ -170,14 +172,25 @@ def model(
     accumulate: Annotated[
         bool, Option("--accumulate", help="Also time summing the norms of all experts' outputs.")
     ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Give the time of each kernel in those steps.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     """Time a whole model's prefill and decode."""
-    sizes = batch, context, prompt_tokens, new_tokens
+    if profile and accumulate:
+        raise ArgumentError("--profile covers prefill and decode, and not --accumulate")
+    steps = model_bench.StepSizes(batch, context, prompt_tokens, new_tokens)
     config = presets.preset(preset, layers, first_layer)
     probes = model_bench.TimedProbes(record, values, edit, accumulate)
-    rows = model_bench.run(preset, config, format, options, *sizes, one_share, probes)
-    write_rows(rows, 1 + accumulate + len(batch), json)
+    lm = model_bench.build(preset, config, format, options, steps, one_share)
+    if profile:
+        write_rows(model_bench.profile(lm, steps, probes), None, json)
+        return
+    labels = {"preset": preset, "layers": len(config.layers), "format": format}
+    if (parallel := options.kernels.parallel).devices > 1:
+        labels |= {**dataclasses.asdict(parallel), "one_share": one_share}
+    write_rows(model_bench.run(lm, labels, steps, probes), 1 + accumulate + len(batch), json)
 
 
 @app.command()

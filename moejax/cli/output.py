@@ -22,7 +22,7 @@ def write(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
-def write_rows(rows: Iterable[Row], total: int, as_json: bool) -> None:
+def write_rows(rows: Iterable[Row], total: int | None, as_json: bool) -> None:
     """Writes a benchmark's rows: as JSON lines while they come, or as a table in the end."""
     done = []
     with progress.bar("Timing", total, "case") as bar:

@@ -32,7 +32,7 @@ def say(line: str) -> None:
     tqdm.write(printable(line), file=sys.stderr)
 
 
-def bar(what: str, total: int, unit: str, *, hidden: bool = False) -> Any:
+def bar(what: str, total: int | None, unit: str, *, hidden: bool = False) -> Any:
     """A progress bar. In a log file, it adds a line only now and then."""
     return tqdm(
         desc=what,

@@ -83,13 +83,24 @@ def test_a_saved_model_takes_loads_options(saved):
     assert_same(reopen(saved, **options), reopen(MIXTRAL, **options))
 
 
-@pytest.mark.parametrize("name", ["kimi-int4", "gpt-oss-mxfp4", "modelopt-mixed"])
-def test_version_1_still_opens(name):
+@pytest.mark.parametrize(
+    "folder", sorted(tiny.FIXTURES.glob("saved-v*/*")), ids=lambda f: f"{f.parent.name}/{f.name}"
+)
+def test_a_save_of_each_version_opens(folder):
     """These were written by `moejax convert`, and must never be written again."""
-    folder = tiny.FIXTURES / "saved-v1" / name
     want = np.load(folder / "expected.npz")
     logits = reopen(folder, activations="unquantized").logits(np.r_[want["prompt"], want["greedy"]])
-    assert max(map(testing.error, logits[::4], want["logits"])) < 1e-4
+    kept = logits[:: len(logits) // len(want["logits"])]  # Most hold every fourth row.
+    assert max(map(testing.error, kept, want["logits"])) < 1e-4
+
+
+@pytest.mark.parametrize("format", ["orbax", "huggingface"])
+def test_no_file_names_a_folder_of_its_maker(tmp_path, format):
+    source = tiny.copy("granite", tmp_path / "private-project")
+    reopen(source).save(saved := source.with_name("saved"), format=format)
+    files = [path for path in saved.rglob("*") if path.is_file()]
+    assert any(path.name == "tokenizer_config.json" for path in files)
+    assert [path for path in files if b"private-project" in path.read_bytes()] == []
 
 
 def test_nothing_is_overwritten_unasked(saved, tmp_path):

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from moejax.bench import dsa, moe, workloads
 from moejax.cli import app, output
+from moejax_models import presets
 from tests.support import tiny
 from tests.support.errors import refused
 
@@ -166,6 +167,23 @@ def test_bench_model(layout):
     assert prefill["tokens_per_s"] == pytest.approx(16e6 / prefill["us"], rel=0.01)
     assert decode["tokens_per_s"] == pytest.approx(1e6 / decode["us"], rel=0.02)
     assert decode["bandwidth_share"] > 0
+
+
+@pytest.mark.slow
+def test_bench_model_by_kernel(monkeypatch):
+    monkeypatch.setitem(presets.PRESETS, "tiny", tiny.load().model.config)
+    flags = "bench", "model", "--preset", "tiny", "--format", "bfloat16", "--batch", 1, "--profile"
+
+    def decode_launches(new_tokens):
+        sizes = "--context", 16, "--prompt-tokens", 16, "--new-tokens", new_tokens
+        rows = list(map(json.loads, run(*flags, *sizes, "--json").splitlines()))
+        assert [row["phase"] for row in rows if row["kernel"] == "idle"] == ["prefill", "decode"]
+        return sum(row["launches"] for row in rows if row["phase"] == "decode")
+
+    # The counts are for one step, and leave the prefill out, so more steps change them little.
+    assert decode_launches(8) == pytest.approx(decode_launches(32), rel=0.1)
+    with refused("--profile covers prefill and decode"):
+        run(*flags, "--accumulate")
 
 
 @pytest.mark.slow

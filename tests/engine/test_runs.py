@@ -328,10 +328,11 @@ def test_tools_and_template_variables_come_from_flags_and_lines(run, tmp_path, m
     assert [row["token_ids"] for row in rows] == [one.token_ids for one in want]
 
 
-def test_a_version_1_run_resumes(run, tmp_path):
-    """The fixture lacks its last lines. Never change it."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_of_each_version_resumes(run, tmp_path, version):
+    """The fixtures lack their last lines. Never change them."""
     want = run()
-    shutil.copytree(tiny.FIXTURES / "run-v1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(tiny.FIXTURES / f"run-v{version}", tmp_path, dirs_exist_ok=True)
     assert run() == want
     assert "Resuming: 3 of 7" in run.said
 

@@ -135,12 +135,20 @@ def test_the_paired_test_of_perplexities_is_students(rng):
     assert statistics.paired("perplexity", a[:1], b[:1])["interval"] is None
 
 
-def test_results_of_version_1_open():
-    """Never write these again: they stand for what users have stored."""
+def test_results_compare_within_a_version_and_across_two():
     results = moejax.compare(STORED / "gsm8k-a", STORED / "gsm8k-b").results
     assert results["metrics"]["strict-match"]["lost"] == [1]
-    stored = moejax.Evaluation.load(STORED / "perplexity-a")
-    written = json.loads((STORED / "perplexity-a/results.json").read_text())
+    results = moejax.compare(STORED / "gsm8k-a", tiny.FIXTURES / "eval-v2/gsm8k-a").results
+    assert (results["items"], results["metrics"]["strict-match"]["lost"]) == (4, [0, 1])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_results_of_each_version_open(version):
+    """Never write these again: they stand for what users have stored."""
+    folder = tiny.FIXTURES / f"eval-v{version}/perplexity-a"
+    stored = moejax.Evaluation.load(folder)
+    written = json.loads((folder / "results.json").read_text())
+    assert written["version"] == version
     for key in written.keys() - {"version"}:
         kept = stored.results[key]
         assert written[key].items() <= kept.items() if type(kept) is dict else written[key] == kept

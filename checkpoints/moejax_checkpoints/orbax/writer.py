@@ -160,6 +160,9 @@ def _write_weights(path: Path, weights: dict[str, Weight], report: Callable[[int
             with contextlib.suppress(OSError):  # Files are renamed as they are finished.
                 report(sum(file.stat().st_size for file in path.parent.rglob("*")))
         job.result()
+    # Orbax needs only that this file exists. It writes the absolute path there, which would tell
+    # whoever gets the checkpoint about its maker's folders.
+    (path / "commit_success.txt").write_bytes(b"")
 
 
 def _checksums(data: Path) -> dict[str, str]:

@@ -1,0 +1,278 @@
+"""Each table of the docs, as a function of the rows of its measurement."""
+
+import statistics
+
+from benchmarks.figures.markdown import number, percent, pivot, table
+from moejax_models.presets import PRESETS
+
+# The estimates for a mesh assume these links.
+COLLECTIVE_US, LINK_BYTES_PER_US = 15, 360e3
+SLOWEST_KERNELS = 12
+
+
+def weights(row):
+    if row["format"] == "mxfp8":
+        return "folded `mxfp8`" if row["fold_scales"] else "exact `mxfp8`"
+    return f"`{row['format']}`"
+
+
+def step(row):
+    prompt = f"Prefill of {row['context']:,} tokens"
+    return {
+        "prefill": prompt,
+        "accumulate": f"{prompt}, with `--accumulate`",
+        "decode": f"Decode at batch {row['batch']}",
+    }[row["phase"]]
+
+
+def code(key):
+    return lambda row: f"`{row[key]}`"
+
+
+def count(key):
+    return lambda row: f"{row.get(key, 1):,.0f}"
+
+
+def figure(key):
+    return lambda row: number(row.get(key))
+
+
+def over_peer(row):
+    return " / ".join(number(row[key]) for key in ("us", "peer_us") if key in row)
+
+
+def ratio(row):
+    return row["us"] / row["peer_us"]
+
+
+MODEL = {"Preset": code("preset"), "Weights": weights}
+TIME = {"Microseconds": figure("us")}
+BANDWIDTH = {"Of copy bandwidth": lambda row: percent(row.get("bandwidth_share"))}
+PHASE = {"Phase": lambda row: row["op"].split("-")[-1].title(), "Batch": count("batch")}
+
+
+def models(rows):
+    return table(
+        rows, MODEL | {"Step": step} | TIME | {"Tokens/s": count("tokens_per_s")} | BANDWIDTH
+    )
+
+
+def probes(rows):
+    return pivot(rows, {"Flag": code("flag")}, lambda r: f"Batch {r['batch']}", count("added_us"))
+
+
+def layers(rows):
+    megabytes = {"MB": lambda row: number(row["bytes"] / 1e6)}
+    return table(rows, MODEL | {"Context": count("context")} | TIME | megabytes | BANDWIDTH)
+
+
+def profile(rows):
+    layer_count, shown = len(PRESETS["qwen3-30b-a3b"].layers), []
+    for phase in ("decode", "prefill"):
+        *kernels, idle = (row for row in rows if row["phase"] == phase)
+        shown += [*kernels[:SLOWEST_KERNELS], idle]
+    columns = {
+        "Phase": lambda row: row["phase"].title(),
+        "Kernel": lambda row: f"`{row['kernel'][:48]}`",
+        "Grid": lambda row: row["grid"],
+        "Launches per layer": lambda row: f"{row['launches'] / layer_count:.2f}",
+        "Microseconds per layer": lambda row: number(row["us"] / layer_count),
+        "Share": lambda row: percent(row["share"]),
+    }
+    return table(shown, columns)
+
+
+def shards(rows):
+    def tokens(row):
+        return row["context"] if row["phase"] == "prefill" else row["batch"]
+
+    def links_us(row):
+        config = PRESETS[row["preset"]]
+        all_reduce = 1.75 * 2 * tokens(row) * config.hidden_size
+        all_gather = 7 / 8 * 4 * row["batch"] * config.vocab_size
+        sizes = [all_reduce] * (2 * len(config.layers) + 1) + [all_gather]
+        return sum(COLLECTIVE_US + size / LINK_BYTES_PER_US for size in sizes)
+
+    def tokens_per_second(row):
+        rate = 1e6 * tokens(row) / (row["us"] + links_us(row))
+        return f"{float(f'{rate:.3g}'):,.0f}"
+
+    columns = {
+        "Step": step,
+        "One shard, ms": lambda row: number(row["us"] / 1e3),
+        "Links, ms": lambda row: number(links_us(row) / 1e3),
+        "Tokens/s on eight GPUs": tokens_per_second,
+    }
+    return table(rows, MODEL | columns)
+
+
+def startup(rows):
+    columns = {
+        "Call": lambda row: row["call"].capitalize(),
+        "Empty cache": figure("first_s"),
+        "In a second process": figure("second_s"),
+        "Repeated": figure("repeated_s"),
+    }
+    return table(rows, columns)
+
+
+def loading(rows):
+    columns = {
+        "Load": lambda row: row["load"].capitalize(),
+        "GB": figure("gb"),
+        "moejax, s": figure("seconds"),
+        "safetensors, s": figure("peer_seconds"),
+    }
+    return table(rows, columns)
+
+
+def many_prompts(rows):
+    columns = {
+        "Prompts": count("prompts"),
+        "Their tokens": count("prompt_tokens"),
+        "New tokens": count("new_tokens"),
+        "Seconds": figure("seconds"),
+    }
+    return table(rows, columns)
+
+
+def attention(rows):
+    def case(row):
+        batch, new, length = row["batch"], row["new"], row["length"]
+        if new == 1:
+            return f"Decode of {batch} at {length:,}"
+        prompts = f"{batch} x {new:,}" if batch > 1 else f"{new:,}"
+        return f"Prefill of {prompts}" + (f" after {length - new:,}" if length > new else "")
+
+    def heads(row):
+        return f"`{row['shape']}`" + (", FP8 cache" if row["kv_cache"] == "fp8" else "")
+
+    return pivot(rows, {"Step": case}, heads, over_peer)
+
+
+def latent_decode(rows):
+    case = {"Cache": lambda row: "FP8" if row["kv_cache"] == "fp8" else "bfloat16"}
+    case |= {"Heads": count("heads"), "Batch": count("batch")}
+    peer = {"FlashMLA": figure("peer_us")}
+    return table(rows, case | TIME | peer | BANDWIDTH | {"TFLOP/s": figure("tflop_s")})
+
+
+def sparse_attention(rows):
+    columns = {
+        "Tokens": count("length"),
+        "moejax": figure("us"),
+        "vLLM": figure("peer_us"),
+        "cuDNN, dense": figure("cudnn_dense_us"),
+        "moejax's selection alone": figure("select_us"),
+        "moejax, `--kv-cache fp8`": figure("fp8_cache_us"),
+    }
+    return table(rows, PHASE | columns)
+
+
+def token_sparse_attention(rows):
+    columns = {
+        "Tokens": count("length"),
+        "Sparse": figure("us"),
+        "Its selection alone": figure("select_us"),
+        "Dense": figure("dense_us"),
+    }
+    return table(rows, PHASE | columns)
+
+
+def delta_net(rows):
+    return table(rows, PHASE | {"New tokens": count("new")} | TIME | BANDWIDTH)
+
+
+def experts(rows):
+    def cell(row):
+        return over_peer(row) + "*" * (row["peer"] == "DeepGEMM")
+
+    mean, worst = statistics.geometric_mean(map(ratio, rows)), max(rows, key=ratio)
+    return (
+        f"{pivot(rows, {'Shape': code('shape')}, count('tokens'), cell)}\n\n"
+        f"The geometric mean of the ratios is {mean:.2f}. The worst is {ratio(worst):.2f}, "
+        f"for `{worst['shape']}` at {worst['tokens']:,} tokens."
+    )
+
+
+def ratios(rows):
+    return pivot(rows, {"Shape": code("shape")}, count("tokens"), lambda r: f"{r['ratio']:.2f}")
+
+
+def formats(rows):
+    def cell(row):
+        share = percent(row.get("roofline_share"))
+        return number(row["us"]) + (share and f" ({share})")
+
+    labels = {"Shape": code("shape"), "Weights": weights, "Activations": code("activations")}
+    return pivot(rows, labels, count("tokens"), cell)
+
+
+def linear(rows):
+    def cell(row):
+        return f"{number(row['us'])} ({row['speedup']:.2f})"
+
+    return pivot(rows, {"Weights": weights}, count("tokens"), cell)
+
+
+def gradients(rows):
+    columns = {
+        "`CASE`": code("case"),
+        "moejax, ms": figure("ms"),
+        "Beside, ms": lambda row: f"{row['beside']}: {number(row['beside_ms'])}",
+        "Peak memory, GiB": lambda row: f"{row['peak_gib']:.0f}" if "peak_gib" in row else "",
+    }
+    return table(rows, columns)
+
+
+def speculation(rows):
+    def heading(row):
+        return f"{row['tokens']} token" + "s" * (row["tokens"] > 1)
+
+    drafted = max(row["tokens"] for row in rows) - 1
+    one, round_ = ({r["part"]: r["us"] for r in rows if r["tokens"] == n} for n in (1, drafted + 1))
+    plain, verifying = (
+        3 * us["dense layer"] + 57 * us["sparse layer"] + us["head"] for us in (one, round_)
+    )
+    drafting = round_["draft step"] + (drafted - 1) * one["draft step"] + drafted * one["head"]
+    cost = (verifying + drafting) / plain
+    return (
+        f"{pivot(rows, {'Part': lambda row: row['part'].capitalize()}, heading, count('us'))}\n\n"
+        f"As an **estimate** for 60 layers on one such device, a plain step takes "
+        f"{plain / 1e3:.1f} ms. A round of {drafted} draft tokens takes {verifying / 1e3:.1f} ms "
+        f"to verify and {drafting / 1e3:.1f} ms to propose, so it must give {cost:.2f} tokens: "
+        f"speculation pays from an **acceptance rate of {(cost - 1) / drafted:.0%}**."
+    )
+
+
+def cpu_generation(rows):
+    def cell(row):
+        return f"{number(row['tokens_per_s'])} / {number(row['peer_tokens_per_s'])}"
+
+    return pivot(rows, {"`DTYPE`": code("dtype")}, lambda row: row["step"].capitalize(), cell)
+
+
+TABLES = {
+    "models": models,
+    "probes": probes,
+    "layers": layers,
+    "profile": profile,
+    "shards": shards,
+    "startup": startup,
+    "loading": loading,
+    "many-prompts": many_prompts,
+    "attention": attention,
+    "latent-decode": latent_decode,
+    "sparse-attention": sparse_attention,
+    "token-sparse-attention": token_sparse_attention,
+    "delta-net": delta_net,
+    "experts": experts,
+    "skewed": ratios,
+    "formats": formats,
+    "untuned": ratios,
+    "linear": linear,
+    "gradients": gradients,
+    "speculation": speculation,
+    "cpu-startup": startup,
+    "cpu-generation": cpu_generation,
+}
