@@ -50,7 +50,7 @@ def test_the_commands_and_flags_of_a_measurement_exist(name, monkeypatch):
             check_flags(words[2:])
         else:
             assert (store.ROOT / words[0]).exists()
-        return [Anything(op="mla-decode", phase="decode", format="mxfp4")]
+        return [Anything(op="mla-decode", phase="decode", format="mxfp4", device="card")]
 
     monkeypatch.setattr(measurements, "run", run)
     assert MEASUREMENTS[name]()
