@@ -103,8 +103,9 @@ def test_rounding_is_told_from_flipped_choices():
     def variant(tied, nudge):
         lm = moejax.load(tiny.FIXTURES / "granite", dtype="float32", max_context=128)
         weight = lm.model.layers[1].moe.router.weight
-        rows = weight[...].at[1].set(weight[0]) if tied else weight[...]
-        weight.set_value(rows.at[1].mul(1 + nudge))
+        # With no tie every row moves, since the report names a layer by its median token.
+        scale = 1 + nudge
+        weight.set_value(weight[...].at[1].set(weight[0] * scale) if tied else weight[...] * scale)
         return lm
 
     for tied, verdict in ((False, "rounding"), (True, "flipped choices")):
