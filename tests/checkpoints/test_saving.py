@@ -103,6 +103,11 @@ def test_no_file_names_a_folder_of_its_maker(tmp_path, format):
     assert [path for path in files if b"private-project" in path.read_bytes()] == []
 
 
+def test_a_save_logs_no_warning(tmp_path, caplog):
+    reopen(tiny.FIXTURES / "granite").save(tmp_path)
+    assert not caplog.text
+
+
 def test_nothing_is_overwritten_unasked(saved, tmp_path):
     other = reopen(MIXTRAL, quantize="mxfp8")
     with refused("already holds a checkpoint"):

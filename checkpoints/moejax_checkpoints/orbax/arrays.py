@@ -36,6 +36,8 @@ def write(path: Path, tree: Any) -> None:
 class _ChecksummedArrays(ocp.type_handlers.NumpyHandler):
     """Takes JAX and NumPy arrays, and holds one at a time on the host."""
 
+    _array_metadata_store = None  # Orbax looks for this, and warns on every save if it is missing.
+
     async def serialize(
         self, values: Sequence[Any], infos: Sequence[Any], args: Any = None
     ) -> list[Any]:
