@@ -7,7 +7,6 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # JAX's CUDA libraries are several gigabytes, so they are installed only beside an NVIDIA GPU.
 EXTRAS ?= dev$(GPU:yes=,cuda)
-SLOW ?= slow
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 # Two workers share a GPU only if neither takes most of its memory up front.
 PYTEST := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2
@@ -23,7 +22,7 @@ test: $(VENV)/.installed
 
 # Real Granite against transformers, installs, benchmarks and long runs. Installs PyTorch.
 test-slow: $(VENV)/.oracle
-	$(PYTEST) --dist worksteal -m "($(SLOW)) and not heavy"
+	$(PYTEST) --dist worksteal -m "slow and not heavy"
 	$(PYTEST) --dist loadgroup -m heavy --optimize -rP --show-capture=stdout
 
 lint: $(VENV)/.installed

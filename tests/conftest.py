@@ -1,3 +1,5 @@
+import collections
+import fnmatch
 import gc
 import os
 import time
@@ -26,6 +28,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile for the CPU as a user's program would, which takes over twice as long",
     )
+    parser.addoption(
+        "--trim", action="store_true", help="run only the cases that each exhaustive test keeps"
+    )
 
 
 def pytest_configure(config):
@@ -35,6 +40,24 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
     if config.getoption("--require-simulators") and not simulate.AVAILABLE:
         raise pytest.UsageError(simulate.NEEDS)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m and -k, so that the patterns see every case.
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--trim"):
+        return
+    exhaustive, dropped = collections.defaultdict(dict), set()
+    for item in items:
+        if mark := item.get_closest_marker("exhaustive"):
+            test, _, case = item.nodeid.partition("[")
+            exhaustive[test, *mark.kwargs.get("keep", ())][case.rpartition("]")[0]] = item
+    for (test, *patterns), cases in exhaustive.items():
+        kept = [fnmatch.filter(cases, pattern) for pattern in patterns]
+        if not all(kept):
+            raise pytest.UsageError(f"One of {patterns} matches no case of {test}.")
+        dropped |= {cases[case] for case in set(cases).difference(*kept)}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):

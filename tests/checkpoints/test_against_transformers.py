@@ -47,7 +47,7 @@ def test_bfloat16_stays_close():
 
 
 @pytest.mark.slow
-@pytest.mark.regenerates
+@pytest.mark.exhaustive
 def test_the_script_regenerates_the_fixtures(tmp_path):
     for script in ("", "_m3", "_published", "_families", "_token_sparse"):
         command = [sys.executable, "-m", f"tests.fixtures.regenerate{script}", tmp_path]

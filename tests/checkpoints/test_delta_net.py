@@ -150,6 +150,7 @@ def test_the_points_are_the_delta_rules_inputs():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gradients_match_transformers(rng):
     import torch
 
@@ -278,6 +279,7 @@ def test_a_preset_is_transformers_default_config(name, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmarks_count_the_state(monkeypatch):
     def rows(*arguments):
         result = CliRunner().invoke(app, ["bench", *arguments, "--json"], catch_exceptions=False)

@@ -71,6 +71,7 @@ def test_a_quantized_model_comes_back_the_same(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.exhaustive(keep=["granite", "m3", "*deepseek*", "*gpt-oss"])
 def test_transformers_reads_a_pruned_and_edited_model(name, tmp_path):
     import torch
 

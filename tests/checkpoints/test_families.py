@@ -50,6 +50,7 @@ def test_logits(name):
 @pytest.mark.slow
 @small.eight_devices
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.exhaustive(keep=["olmoe", "qwen3_5_moe"])
 def test_greedy_tokens_on_one_device_and_from_a_save_on_a_mesh(name, tmp_path):
     """On four devices, the six heads need padding. On six, three hold each KV head."""
     lm = tiny.load(f"families/{name}")

@@ -95,6 +95,7 @@ def test_the_config_alone_gives_the_size(name):
 
 @pytest.mark.parametrize("name", ["mistral", "gpt-oss"])
 @pytest.mark.slow
+@pytest.mark.exhaustive(keep=["mistral"])
 def test_chunks_batches_bfloat16_and_an_fp8_cache(name, monkeypatch):
     lm, want = load(name, activations="unquantized"), tiny.expected(f"published/{name}")
     monkeypatch.setattr(lm.loaded.engine.runner, "max_chunk", 32)

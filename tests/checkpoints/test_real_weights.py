@@ -46,6 +46,7 @@ def test_float32_logits_every_point_and_64_greedy_tokens(name):
     assert lm.generate([text[:40], CHAT])[1].token_ids == alone.token_ids
 
 
+@pytest.mark.exhaustive
 def test_pruned_and_exported_granite_has_its_perplexity_in_transformers(tmp_path):
     import torch
 
@@ -63,6 +64,7 @@ def test_pruned_and_exported_granite_has_its_perplexity_in_transformers(tmp_path
     assert ours == pytest.approx(float(theirs), rel=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_what_folding_mxfp8_scales_costs():
     def pairs():
         models = (
@@ -79,6 +81,7 @@ def test_what_folding_mxfp8_scales_costs():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("options", ["", "dtype='float32'", "quantize='fp8-block'"])
+@pytest.mark.exhaustive(keep=["*fp8-block*"])
 def test_loading_needs_little_more_than_the_weights(options):
     program = (
         "import moejax, moejax_models.weights.specs as w;"

@@ -69,6 +69,7 @@ def test_a_wrong_kernel_fails_the_check_and_hides_no_other(few_cases, monkeypatc
 
 @pytest.mark.slow
 @pytest.mark.skipif(bool(simulate.AVAILABLE), reason="the install without the kernels runs it")
+@pytest.mark.exhaustive
 def test_every_check_passes_on_the_xla_backend():
     outcomes = dict(run.outcomes(run.checks_here()))
     assert len(outcomes) > 40

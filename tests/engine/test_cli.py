@@ -159,6 +159,7 @@ def test_convert(tmp_path):
 @pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.parametrize("layout", [(), ("--tensor", 4, "--expert", 4, "--one-share")])
+@pytest.mark.exhaustive(keep=["layout0"])
 def test_bench_model(layout):
     sizes = ("--layers", 1, "--batch", 1, "--context", 16, "--prompt-tokens", 16, "--new-tokens", 8)
     text = run("bench", "model", "--preset", "granite-1b-a400m", *sizes, *layout, "--json")

@@ -72,6 +72,7 @@ def hidden_states(model, tokens, batch):
 
 
 @pytest.mark.parametrize("kind", ["latest", slow("older"), slow("eagle")])
+@pytest.mark.exhaustive(keep=["latest", "eagle"])
 def test_the_drafts_logits_in_the_loop_are_the_references(tmp_path, patch, kind):
     """The prompt takes three chunks, and the rounds accept 3, 0, 1 and 2 of three draft tokens."""
     if kind == "eagle":
@@ -116,6 +117,7 @@ def test_the_drafts_logits_in_the_loop_are_the_references(tmp_path, patch, kind)
     [(range(99), (0, 0)), ({2, 3, 7, 9, 16, 17, 18}, (0.2, 0.8)), ((), (1, 1))],
     ids=["never", "sometimes", "always"],
 )
+@pytest.mark.exhaustive(keep=["sometimes"])
 def test_a_ragged_batch_gives_what_it_does_alone(eagle3, patch, wrong, rates):
     """With sparse attention, greedy and sampled, over a page's end, and with two slots."""
     prompts = [(PROMPT * 2)[:120], [5], PROMPT[:30]]
@@ -171,6 +173,7 @@ def test_shared_pages_preemption_and_a_full_context(eagle3, monkeypatch):
 @pytest.mark.parametrize(
     ("drafted", "rate"), [([0.5, 0.3, 0.2], 0.875), ([0, 0, 1], 0), ([0.5, 0.5, 0], 1)]
 )
+@pytest.mark.exhaustive(keep=["*-0.875"])
 def test_sampling_keeps_the_targets_distribution(eagle3, patch, drafted, rate):
     """The target is [0.5, 0.5, 0]. Top-k 2 turns the first draft into [0.625, 0.375, 0]."""
 
@@ -193,6 +196,7 @@ def test_sampling_keeps_the_targets_distribution(eagle3, patch, drafted, rate):
 @small.eight_devices
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "tensor", "expert"), [("m3", 2, 1), ("published/mistral", 2, 2)])
+@pytest.mark.exhaustive(keep=["m3*"])
 def test_a_sharded_draft_proposes_as_a_whole_one(tmp_path, name, tensor, expert):
     """Sampling is hot, so that the two models often draw the same token."""
     folder = (

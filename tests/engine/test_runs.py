@@ -154,6 +154,7 @@ def test_a_run_cut_off_at_any_byte_resumes_to_the_same_file(run, monkeypatch, se
 
 @pytest.mark.slow
 @pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_a_killed_process_resumes_to_the_same_file(tmp_path):
     lines = ({"prompt": f"Story {n % 50}: " * 15, "max_new_tokens": 5 + n % 40} for n in range(300))
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
@@ -339,6 +340,7 @@ def test_a_run_of_each_version_resumes(run, tmp_path, version):
 
 @pytest.mark.slow
 @pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_ten_times_the_prompts_need_no_more_device_memory_or_host_time_each(run, monkeypatch):
     """The host's time is this thread's, and the helper's that reads ahead. XLA has others."""
     held, add, helped, prefetch = [], results.Results.add, [], Scheduler.prefetch

@@ -61,6 +61,7 @@ def as_text(prompt):
 
 
 @pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.exhaustive(keep=["True"])
 def test_gsm8k(run, models, data, chat):
     options = {"apply_chat_template": chat, "gen_kwargs": {"max_gen_toks": 12}}
     want, got = (run(model, "gsm8k", **options) for model in models)
@@ -149,6 +150,7 @@ def test_lm_evals_usual_model_arguments(monkeypatch, answering):
     assert model.generate_until([Instance("", {}, ("Q", {"until": ["\n"]}), 0)]) == ["12"]
 
 
+@pytest.mark.exhaustive
 def test_lm_evals_command_line(data, tmp_path):
     task = {
         "task": "sums",

@@ -56,6 +56,7 @@ def build(capability, function, *args):
 @pytest.mark.parametrize("capability", [89, 90, 100])
 @pytest.mark.parametrize("format", ["fp8-block", "bfloat16"])
 @pytest.mark.parametrize("tokens", [1, 64, 8192])
+@pytest.mark.exhaustive(keep=["*-90", "64-fp8-block-*"])
 def test_expert_layer(capability, format, tokens):
     def layer(x, logits, *matrices):
         return experts(x, *route(logits, Routing(top_k=8)), *matrices)
@@ -72,6 +73,9 @@ def test_expert_layer(capability, format, tokens):
     [(f, "auto", tokens) for f in arrays.OTHER_FORMATS for tokens in (1, 8192) if f != "int4"]
     + [("mxfp4", "fp8", 1), ("mxfp4", "auto", 128), ("nvfp4", "fp8", 64), ("int4", "auto", 128)]
     + [("fp8-channel", "unquantized", 1), ("fp8-tensor", "fixed", 8192)],
+)
+@pytest.mark.exhaustive(
+    keep=["*-1-90", "*-64-90", "*-128-*", "fp8-*-90", "mxfp4-*-90", "mxfp8-*-1-*"]
 )
 def test_the_other_formats(capability, format, activations, tokens):
     """At gpt-oss's sizes, where the last step is partial."""
@@ -130,6 +134,7 @@ def test_attention_with_heads_of_256(capability, tokens, query_len, cache_dtype)
 
 
 @pytest.mark.parametrize(("capability", "tokens"), [(89, 8192), (90, 1), (90, 8192)])
+@pytest.mark.exhaustive(keep=["90-*"])
 def test_a_delta_net_layer(capability, tokens):
     precision = Precision(quantize="fp8-block")
     model = Decoder(presets.preset("qwen3.5-35b-a3b", 1), precision.abstract, KernelOptions())
@@ -172,6 +177,7 @@ def test_latent_attention(capability, tokens, heads, cache_dtype):
     + [("qwen3-30b-a3b", 0, 64, 80)]
     + [(name, 1, 1, 90) for name in ("minimax-m2", "glm-4.7-flash")],
 )
+@pytest.mark.exhaustive(keep=["qwen3*", "gpt-oss*-1-90", "glm*"])
 def test_a_whole_layer(name, first_layer, tokens, capability):
     """Windows, sinks, biases and sizes that are no multiple of 128; latents and routing groups."""
     precision = Precision(quantize="fp8-block" if capability >= 89 else None)

@@ -140,6 +140,7 @@ def any_table(problem, kernel, seed):
         ("int4", None),
     ],
 )
+@pytest.mark.exhaustive(keep=["*-fp8-block-amax", "*-nvfp4-amax", "*-int4-None"])
 def test_any_plan_is_right(rng, backend, format, scaling):
     if backend == "xla":
         pytest.skip("it has no plans")

@@ -68,6 +68,7 @@ def logits_and_tokens(lm):
         slow("granite-1b-a400m", None, 4, 2),
     ],
 )
+@pytest.mark.exhaustive(keep=["mistral*-8-1", "gpt-oss*-4-2", "qwen3*-2-2", "granite*-1-4"])
 def test_logits_and_tokens(name, quantize, tensor, expert):
     lm = small.make(name, tensor, expert, quantize=quantize)
     got, want = logits_and_tokens(lm), on_one_device(name, quantize)
@@ -93,6 +94,7 @@ def test_logits_and_tokens(name, quantize, tensor, expert):
         slow("published/mixtral", 4, 1),
     ],
 )
+@pytest.mark.exhaustive(keep=["*mistral-4-2", "*deepseek*"])
 def test_a_published_checkpoint_gives_transformers_logits(name, tensor, expert):
     lm = tiny.load(name, activations="unquantized", parallel=Parallel(tensor=tensor, expert=expert))
     want = tiny.expected(name)

@@ -67,6 +67,7 @@ def collectives(jaxpr):
         ("minimax-m3", "mxfp8", Parallel(tensor=2, expert=4)),
     ],
 )
+@pytest.mark.exhaustive(keep=["mistral*-8192", "minimax*-0"])
 def test_two_sums_a_layer_and_no_gather_but_of_the_logits(name, quantize, parallel, tokens):
     """Where Triton is installed, the program holds the GPU kernels, compiled for their shards."""
     config, rows = PRESETS[name], tokens or 16

@@ -46,6 +46,7 @@ except moejax.MoejaxError as error:
 """
 
 
+@pytest.mark.exhaustive
 def test_two_processes_give_one_devices_results_and_each_reads_its_half(tmp_path):
     published = tiny.FIXTURES / "published/deepseek-v2"
     cases = [(str(published), 2, 2)]

@@ -84,6 +84,7 @@ def test_faults_outside_the_layers_and_nan(reference):
         {"kv_cache": "fp8"},
     ],
 )
+@pytest.mark.exhaustive(keep=["options0"])
 def test_the_figures_of_a_variant(options):
     a, b, prompt = tiny.load("m3"), tiny.load("m3", **options), [token % 96 for token in PROMPT]
     report = moejax.diverge(a, b, prompt)

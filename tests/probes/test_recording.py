@@ -133,6 +133,7 @@ def test_a_draft_changes_no_trace_and_obeys_interventions(tmp_path):
 @pytest.mark.slow
 @small.eight_devices
 @pytest.mark.parametrize("layout", [(2, 1), (2, 4)])
+@pytest.mark.exhaustive(keep=["layout1"])
 def test_a_layout_changes_no_trace_and_obeys_interventions(layout):
     whole, split = small.make("minimax-m3"), small.make("minimax-m3", *layout)
     replay = whole.trace(PROMPT[::-1][:50], ALL)

@@ -29,6 +29,7 @@ MASK = np.stack([np.arange(40) >= 0, np.arange(40) < 9, np.arange(40) >= 25])
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.exhaustive(keep=["m3", "*gpt-oss", "*qwen3_5_moe", "*glm_moe_dsa"])
 def test_every_weights_gradient_is_pytorchs(name, tmp_path, monkeypatch):
     """The gradients are exported as a model's weights, which gives them transformers' names."""
     import torch
@@ -133,6 +134,7 @@ def test_grad_jvp_and_vmap_compose():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_memory_is_linear_in_the_context_and_holds_no_logits():
     """By XLA's own account, for a sparse layer of M3 at its real size."""
     config = presets.preset("minimax-m3", 1, 3)

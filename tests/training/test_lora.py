@@ -34,6 +34,7 @@ def randomize(model, rng):
         ("m3", {}),
     ],
 )
+@pytest.mark.exhaustive(keep=["qwen3*"])
 def test_an_adapted_model_generates_merges_and_exports(name, options, rng, tmp_path):
     lm = moejax.load(tiny.FIXTURES / name, **options, **OPTIONS)
     want = {key: np.array(as_dense(one)) for key, one in named_weights(lm.model).items()}
@@ -76,6 +77,7 @@ def test_training_over_quantized_weights_teaches_a_sequence():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["m3", "published/deepseek-v2"])
+@pytest.mark.exhaustive(keep=["*deepseek*"])
 def test_flaxs_own_lora_in_a_bfloat16_model(name, rng):
     """Its float32 parameters promote what goes in and out of it."""
     lm = moejax.load(tiny.FIXTURES / name, cache_bytes=2**22, layers=2)
