@@ -138,8 +138,8 @@ def run(lm: LoadedModel, labels: Row, steps: StepSizes, probes: TimedProbes) -> 
     for batch in batches:
         _, took, outs = timed(batch, context, 1 + new_tokens)
         read = batch * (sizes.cache_bytes_read(shard, context + new_tokens // 2) + 2 * state)
-        steps = [slice(n, n + 1) for n in range(context, context + new_tokens)]
-        spread = _spread(outs, steps) if probes.routes else {}
+        positions = [slice(n, n + 1) for n in range(context, context + new_tokens)]
+        spread = _spread(outs, positions) if probes.routes else {}
         yield row("decode", batch, context, batch, read, took / new_tokens) | spread
 
 
