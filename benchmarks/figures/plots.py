@@ -4,7 +4,8 @@ from matplotlib.figure import Figure
 
 from benchmarks.figures import store
 from benchmarks.figures.markdown import device
-from benchmarks.figures.tables import ratio, weights
+from benchmarks.figures.tables import weights
+from benchmarks.peers.ratios import ratio
 
 SPARSE_LINES = {
     "us": ("moejax", "tab:blue"),

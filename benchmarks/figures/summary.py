@@ -2,7 +2,7 @@
 
 from benchmarks.figures import store
 from benchmarks.figures.markdown import device, table
-from benchmarks.figures.tables import ratio
+from benchmarks.peers.ratios import ratio
 
 
 def comparisons():

@@ -3,6 +3,7 @@
 import statistics
 
 from benchmarks.figures.markdown import number, percent, pivot, table
+from benchmarks.peers.ratios import ratio
 from moejax_models.presets import PRESETS
 
 # The estimates for a mesh assume these links.
@@ -39,10 +40,6 @@ def figure(key):
 
 def over_peer(row):
     return " / ".join(number(row[key]) for key in ("us", "peer_us") if key in row)
-
-
-def ratio(row):
-    return row["us"] / row["peer_us"]
 
 
 MODEL = {"Preset": code("preset"), "Weights": weights}

@@ -37,6 +37,11 @@ def beside(ours, peers):
     return rows
 
 
+def ratio(row):
+    """Our time over the peer's, for a row from `beside`."""
+    return row["us"] / row["peer_us"]
+
+
 def read(path):
     lines = path.read_text(encoding="utf-8-sig").splitlines()
     return [json.loads(line) for line in lines if line.strip()]
@@ -53,9 +58,9 @@ def main():
         rows = beside(ours, peers)
     except ValueError as error:
         parser.error(str(error))
-    ratios = [row["us"] / row["peer_us"] for row in rows]
-    for row, ratio in zip(rows, ratios, strict=True):
-        print(f"{case(row):<40} {row['us']:>10.1f} / {row['peer_us']:>10.1f} = {ratio:.2f}")
+    for row in rows:
+        print(f"{case(row):<40} {row['us']:>10.1f} / {row['peer_us']:>10.1f} = {ratio(row):.2f}")
+    ratios = list(map(ratio, rows))
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
 
 
