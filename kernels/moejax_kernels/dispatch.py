@@ -57,14 +57,19 @@ _POLICY = {
         Ranking(_SMALL, "few queries share a block", PREFILL_QUERY_LEN - 1),
         Ranking(_LARGE, "many queries share a block"),
     ],
-    "adapted experts": [Ranking(_TRITON, "it needs no loop over the tiles")],
+    # The size is the rows per expert, or 0 if Mosaic does not cover the call.
+    "adapted experts": [
+        Ranking(_TRITON, "it needs no loop over the tiles", 0),
+        Ranking(_TRITON_FIRST, "at most 32 rows per expert", 32),
+        Ranking(_LARGE, "it dequantizes no weight"),
+    ],
     "top blocks": [Ranking(_TRITON, "it needs no sort")],
     "token scoring": [Ranking(_TRITON, "it sums the heads in registers")],
     "top tokens": [Ranking(_TRITON, "it needs no sort")],
-    # The size is as for latent attention. Mosaic comes second until its gather has run on a GPU.
+    # The size is as for latent attention.
     "sparse latent attention": [
         Ranking(_TRITON, "it reads the chosen tokens in place", 0),
-        Ranking(_TRITON_FIRST, "it reads the chosen tokens in place"),
+        Ranking(_LARGE, "many heads share a latent"),
     ],
     "routing": [Ranking(_TRITON, "it needs one launch and no sort")],
     "convolution": [Ranking(_TRITON, "it needs fewer launches")],
@@ -81,6 +86,12 @@ _POLICY = {
     "latent attention": [
         Ranking(_TRITON, "it reads the pages in place", 0),
         Ranking(_LARGE, "many heads share a latent"),
+    ],
+    # The size is the number of tokens, or 0 if Triton does not cover the weights.
+    "absorption": [
+        Ranking(("xla",), "Triton's kernel is for other weights", 0),
+        Ranking(_TRITON, "it reads the FP8 weights in place", 64),
+        Ranking(("xla",), "many tokens share the dequantized weights"),
     ],
     "latent prefill": [
         Ranking(_TRITON_FIRST, "few queries share a key", 511),

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.random import Generator
 
 import moejax_kernels as kernels
-from moejax_kernels import devices, testing
+from moejax_kernels import testing
+from moejax_kernels.gemm.xla import as_dense
 from moejax_kernels.ops.add_norm import add_norm
 from moejax_kernels.ops.add_norm import reference as norm_reference
 from moejax_kernels.ops.attention import reference as attention_reference
@@ -73,7 +74,7 @@ def cases() -> Iterator[tuple[str, Callable[[Generator], Case]]]:
         yield f"sparse attention, {phase}", bind(_sparse_attention, phase, False)
         yield f"sparse attention, {phase}, FP8 cache", bind(_sparse_attention, phase, True)
         yield f"token selection, {phase}", bind(_token_selection, phase)
-        yield f"sparse latent attention, {phase}", bind(_sparse_latent_attention, phase, "auto")
+        yield f"sparse latent attention, {phase}", bind(_sparse_latent_attention, phase, 64)
         yield f"causal convolution, {phase}", bind(_convolution, phase)
         yield f"delta rule, {phase}", bind(_delta_rule, phase)
     yield "attention, decode, heads of 256", bind(_attention, "decode", False, width=256)
@@ -83,7 +84,9 @@ def cases() -> Iterator[tuple[str, Callable[[Generator], Case]]]:
         bind(_attention, "prefill", True, heads=64),
     )
     yield "latent attention, decode, 64 heads", bind(_latent_attention, "decode", heads=64)
-    yield "latent attention, expanded", _latent_heads
+    yield "latent attention, expanded", bind(_latent_heads, 520, "bfloat16")
+    yield "latent attention, absorbed, FP8 weights", bind(_latent_heads, 3, "fp8-block")
+    yield "sparse latent attention, 16 heads", bind(_sparse_latent_attention, "decode", 16)
     forwards = {
         "experts": bind(_experts, "bfloat16", _TOKENS[-1]),
         "attention": bind(_attention, "prefill", False),
@@ -91,8 +94,6 @@ def cases() -> Iterator[tuple[str, Callable[[Generator], Case]]]:
     }
     for name, forward in forwards.items():
         yield f"{name}, backward", bind(_backward, forward)
-    if devices.machine_obstacle("mosaic") is None:  # `auto` never picks this kernel.
-        yield "sparse latent attention, Mosaic", bind(_sparse_latent_attention, "prefill", "mosaic")
 
 
 def _backward(forward: Callable[[Generator], Case], rng: Generator) -> Case:
@@ -266,14 +267,15 @@ def _latent_attention(phase: str, rng: Generator, heads: int = 16) -> Case:
     return Case(run, inputs, np.vstack(expected), _ATTENTION_BOUND)
 
 
-def _latent_heads(rng: Generator) -> Case:
-    """One sequence, with enough new tokens for its latents to be expanded."""
-    batch = testing.ragged_batch(rng, [520], [700], PAGE_SIZE)
-    q_nope, q_rope = (testing.normal(rng, (520, 2, width), "bfloat16") for width in (128, 64))
+def _latent_heads(new: int, format: str, rng: Generator) -> Case:
+    """One sequence. Its latents are expanded for many `new` tokens, and absorbed for few."""
+    batch = testing.ragged_batch(rng, [new], [700], PAGE_SIZE)
+    q_nope, q_rope = (testing.normal(rng, (new, 2, width), "bfloat16") for width in (128, 64))
     keys, latents = (testing.normal(rng, (700, 1, width), "bfloat16") for width in (64, 512))
-    up = np.asarray(testing.weight(rng, (2, 256, 512), "bfloat16"))
+    up = testing.weight(rng, (2, 256, 512), format)
     cache = kernels.KVCache(*(testing.paged([part], batch, PAGE_SIZE) for part in (keys, latents)))
-    expected = expanded_reference.attend(q_nope, q_rope, up, keys[:, 0], latents[:, 0], 0.05)
+    dense = np.asarray(as_dense(up))
+    expected = expanded_reference.attend(q_nope, q_rope, dense, keys[:, 0], latents[:, 0], 0.05)
     run = functools.partial(latent_heads, scale=0.05)
     return Case(run, (q_nope, q_rope, up, cache, batch), expected, _ATTENTION_BOUND)
 
@@ -310,11 +312,11 @@ def _token_selection(phase: str, rng: Generator) -> Case:
     return Case(run, (q, weights, testing.paged(keys, batch, PAGE_SIZE), batch), expected, 0.0)
 
 
-def _sparse_latent_attention(phase: str, backend: str, rng: Generator) -> Case:
+def _sparse_latent_attention(phase: str, heads: int, rng: Generator) -> Case:
     """Each query gets 300 random positions, of which those after its own are empty."""
     counts, lengths = _FEW_QUERIES[phase]
     batch = testing.ragged_batch(rng, counts, lengths, PAGE_SIZE)
-    q_latent, q_rope = (testing.normal(rng, (sum(counts), 64, n), "bfloat16") for n in (512, 64))
+    q_latent, q_rope = (testing.normal(rng, (sum(counts), heads, n), "bfloat16") for n in (512, 64))
     parts = [[testing.normal(rng, (n, 1, d), "bfloat16") for n in lengths] for d in (64, 512)]
     cache = kernels.KVCache(
         testing.paged(parts[0], batch, PAGE_SIZE), testing.paged(parts[1], batch, PAGE_SIZE)
@@ -326,7 +328,7 @@ def _sparse_latent_attention(phase: str, backend: str, rng: Generator) -> Case:
         expected[row] = sparse_latent_reference.attend(
             q_latent[row], q_rope[row], keys, latents, tokens[row], 0.05
         )
-    run = functools.partial(kernels.sparse_latent_attention, scale=0.05, backend=backend)
+    run = functools.partial(kernels.sparse_latent_attention, scale=0.05)
     return Case(run, (q_latent, q_rope, cache, batch, tokens), expected, _ATTENTION_BOUND)
 
 

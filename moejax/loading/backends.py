@@ -66,7 +66,7 @@ def warn_of_slow_kernels(shard: LayerStack, context: int) -> None:
     reasons: dict[str, str] = {}
     for choices in trace_choices([shard], (1, PREFILL_CHUNK), context).values():
         for choice in sorted(choices, key=lambda choice: choice.operation != "experts"):
-            is_minor = choice.operation in ("linear", "norm", "routing")
+            is_minor = choice.operation in ("linear", "norm", "routing", "absorption")
             if choice.backend == "xla" and choice.reason != dispatch.ASKED_FOR and not is_minor:
                 part = "the experts" if choice.operation == "experts" else "attention"
                 reasons.setdefault(part, choice.reason)

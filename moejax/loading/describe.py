@@ -102,12 +102,15 @@ def _count(parameters: int) -> str:
 
 
 def _backends(shards: Sequence[LayerStack], context: int) -> list[str]:
-    """A line for each operation and range of step sizes that has a choice of its own."""
+    """A line for each operation and range of step sizes that has a choice of its own.
+
+    Some operations run only in small steps, and others only in large ones.
+    """
     picks = {n: by_operation(one) for n, one in trace_choices(shards, STEP_SIZES, context).items()}
     lines = []
-    for operation in sorted(picks[1]):
-        backend_at = {n: picks[n][operation].backend for n in STEP_SIZES}
-        for backend, run in itertools.groupby(STEP_SIZES, backend_at.__getitem__):
+    for operation in sorted(set().union(*picks.values())):
+        backend_at = {n: own[operation].backend for n, own in picks.items() if operation in own}
+        for backend, run in itertools.groupby(backend_at, backend_at.__getitem__):
             sizes = list(run)
             span = f"{sizes[0]}-{sizes[-1]}" if sizes[1:] else str(sizes[0])
             why = "; ".join(dict.fromkeys(picks[n][operation].reason for n in sizes))

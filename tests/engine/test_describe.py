@@ -18,6 +18,7 @@ from tests.support.compiles import prefill_traces
 
 # For each operation, Triton kernels of which it launches at least one.
 TRITON = {
+    "absorption": {"absorb_keys"},
     "attention": {"attend_pages"},
     "block scoring": {"score_blocks"},
     "latent attention": {"attend_latents"},
@@ -57,6 +58,7 @@ def traces(model, tokens):
         ("qwen3-30b-a3b", 0, 90, {"dtype": "float32"}),
         ("minimax-m3", 3, 90, {"quantize": "fp8-block"}),
         ("minimax-m3", 3, 90, {"quantize": "mxfp8", "kv_cache": "fp8"}),
+        ("deepseek-v3", 3, 90, {"quantize": "fp8-block"}),
         ("deepseek-v3", 3, 89, {"quantize": "fp8-block", "backend": {"routing": "xla"}}),
     ],
 )
@@ -70,5 +72,20 @@ def test_it_names_what_is_launched(preset, layer, capability, options, tokens):
         jaxpr = "".join(str(trace.jaxpr) for trace in traces(plan.target.whole, tokens))
     said = described(text, tokens)
     on_triton = {operation for operation, backend in said if backend == "triton"}
+    on_triton -= {"latent prefill"}  # On Triton, that only stands for latent attention.
+    if ("latent prefill", "mosaic") in said:  # Its branch for few queries is the absorbed form.
+        launched.pop("attend_latents", None)
     assert on_triton == {name for name, kernels in TRITON.items() if kernels & launched.keys()}
     assert ("wgmma" in jaxpr) == any(backend == "mosaic" for _, backend in said)
+
+
+@pytest.mark.exhaustive(keep=["deepseek-v3.2", "glm-4.7-flash", "qwen3.5*"])
+@pytest.mark.parametrize("preset", presets.PRESETS)
+def test_every_preset_is_described_on_hopper(preset):
+    """An operation may run at only some sizes of step."""
+    options = LoadOptions(max_context=2048)
+    with simulate.launches(90):
+        target = abstract_target(presets.preset(preset, 4), options)
+        text = describe(preset, ModelPlan.make(target, None, options, here=False), {})
+    for tokens in (1, 8192):
+        assert any("attention" in name or "prefill" in name for name, _ in described(text, tokens))

@@ -84,8 +84,10 @@ def test_frozen_weights_of_any_format(rng, backend, format):
     assert_close(got, cotangent.astype(np.float64) @ np.asarray(dense[0][0]), 5e-3)
 
 
-def test_adapters_equal_updated_matrices(rng, backend):
-    x, ids, weights, matrices = expert_inputs(rng, 20, "mxfp4")
+@pytest.mark.parametrize(("format", "bound"), [("mxfp4", BOUND), ("fp8-block", 0.06)])
+def test_adapters_equal_updated_matrices(rng, backend, format, bound):
+    """The dense formula does not round its activations to FP8."""
+    x, ids, weights, matrices = expert_inputs(rng, 20, format)
     sizes = [(256, 128), None, (128, 256)]
     adapters = [
         size and (rng.normal(0, 0.1, (5, size[0], 4)), rng.normal(0, 0.3, (5, 4, size[1])))
@@ -101,8 +103,26 @@ def test_adapters_equal_updated_matrices(rng, backend):
         return dense_experts(wide(x), ids, weights, updated)
 
     adapters, cotangent = wide(adapters), testing.normal(rng, x.shape, "bfloat16")
-    assert_close(ours(adapters), dense(adapters))
-    assert_close(gradients(ours, [adapters], cotangent), gradients(dense, [adapters], cotangent))
+    assert_close(ours(adapters), dense(adapters), bound)
+    got, want = (gradients(function, [adapters], cotangent) for function in (ours, dense))
+    assert_close(got, want, bound)
+
+
+def test_adapters_that_change_nothing_round_as_the_fused_experts_do(rng, backend):
+    """Some tiles are spare, and the gradient shows whether anything was read from them."""
+    x, ids, weights, matrices = expert_inputs(rng, 100, "fp8-block")
+    cotangent = testing.normal(rng, x.shape, "bfloat16")
+    zero = np.ones((5, 128, 4), np.float32), np.zeros((5, 4, 256), np.float32)
+
+    def run(x, down, backend=backend):
+        adapters = [None, None, down]
+        return kernels.experts(x, ids, weights, *matrices, adapters=adapters, backend=backend)
+
+    assert_close(run(x, zero), kernels.experts(x, ids, weights, *matrices, backend="xla"), 2e-2)
+    want = gradients(lambda *arrays: run(*arrays, "xla"), [x, zero], cotangent)
+    got = gradients(run, [x, zero], cotangent)
+    assert_close((got[0], got[1][1]), (want[0], want[1][1]))
+    assert not np.asarray(got[1][0]).any()
 
 
 def dense_attention(q, keys, values, sinks, batch, counts, window=None, blocks=None):

@@ -1,12 +1,14 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moejax_kernels import KVCache, latent_attention, testing
+from moejax_kernels import KVCache, dispatch, latent_attention, testing
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.ops.mla import reference
 from moejax_kernels.ops.mla_heads import latent_heads
 from moejax_kernels.ops.mla_heads import reference as heads_reference
+from moejax_kernels.ops.mla_heads.absorbed import attend_absorbed
 
 GPU_BACKENDS = ("triton", "mosaic")
 
@@ -97,6 +99,27 @@ def test_the_up_projection(rng, backend, counts, lengths, fp8, monkeypatch):
 )
 def test_the_up_projection_at_real_sizes(rng, counts, lengths, sizes, fp8):
     check(rng, "mosaic", counts, lengths, 4, (512, 64), fp8=fp8, sizes=sizes)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 64])
+def test_fp8_weights_are_absorbed_where_they_lie(rng, backend, tokens):
+    """Attention is replaced by a function of its queries, which leaves the two GEMMs."""
+    up = testing.weight(rng, (3, 256, 256), "fp8-block")
+    q = testing.normal(rng, (tokens, 3, 128), "bfloat16")
+
+    def reverse_heads(latents, *_, scale):
+        return latents[:, ::-1]
+
+    def run(q, up):
+        return attend_absorbed(reverse_heads, q, None, up, None, None, 1, backend)
+
+    with dispatch.recording() as choices:
+        got = jax.jit(run)(q, up)
+    assert [choice.backend for choice in choices] == ["xla" if backend == "xla" else "triton"]
+    scales = np.asarray(up.scales).repeat(128, 1).repeat(128, 2)
+    keys_up, values_up = np.split(np.asarray(up.values).astype(np.float64) * scales, 2, 1)
+    latents = np.einsum("thd,hdc->thc", q.astype(np.float64), keys_up)[:, ::-1]
+    assert testing.error(got, np.einsum("thc,hdc->thd", latents, values_up)) < 5e-3
 
 
 def test_float32_and_odd_sizes(rng):

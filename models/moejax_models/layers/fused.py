@@ -19,6 +19,7 @@ from moejax_kernels.gemm.xla import as_dense
 from moejax_kernels.ops import add_norm as add_norm_op
 from moejax_kernels.ops.linear import ColumnSlice
 from moejax_kernels.ops.qk_rope import HeadGroup, qk_rope
+from moejax_kernels.quantization.formats import QuantizedArray, Weight, block_of, format_of
 from moejax_models.cache import LayerCache, with_scales
 from moejax_models.context import KernelOptions, Step
 from moejax_models.layers.linear import Linear, project_together, weight_and_bias
@@ -58,8 +59,8 @@ def project_columns(x: jax.Array, *layers: Any) -> list[ColumnSlice]:
     return [ColumnSlice(out, 0, out.shape[1]) for out in (layer(x) for layer in layers)]
 
 
-def matrix_of(layer: Any, inputs: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns `x`, and the matrix [outputs, inputs] of a projection that is to be absorbed into it.
+def matrices_of(layer: Any, heads: int, inputs: int, x: jax.Array) -> tuple[jax.Array, Weight]:
+    """Returns `x`, and a projection to absorb into it, as matrices [heads, outputs, inputs].
 
     A user's module is applied to the identity. If it is not linear, it has no such matrix, and the
     result is NaN, which the engine reports.
@@ -67,10 +68,14 @@ def matrix_of(layer: Any, inputs: int, x: jax.Array) -> tuple[jax.Array, jax.Arr
     if type(layer) is not Linear:
         identity = jnp.eye(inputs, dtype=x.dtype)
         matrix = layer(identity)
-        return x, jnp.where(jnp.allclose(layer(-2 * identity), -2 * matrix), matrix.T, jnp.nan)
+        is_linear = jnp.allclose(layer(-2 * identity), -2 * matrix)
+        return x, jnp.where(is_linear, matrix.T, jnp.nan).reshape(heads, -1, inputs)
     # The barrier keeps XLA from dequantizing the weight once, outside the decode loop.
     x, weight = lax.optimization_barrier((x, layer.weight.get_value()))
-    return x, as_dense(weight)
+    if format_of(weight) != "fp8-block" or weight.shape[0] // heads % block_of(weight)[0]:
+        return x, as_dense(weight).reshape(heads, -1, inputs)
+    values, scales = (a.reshape(heads, -1, a.shape[1]) for a in (weight.values, weight.scales))
+    return x, QuantizedArray(values, scales, weight.format, weight.block)
 
 
 def add_norm(

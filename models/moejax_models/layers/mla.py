@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,9 @@ from flax import nnx
 
 from moejax_kernels.gemm.xla import contract
 from moejax_kernels.ops.mla_heads import latent_heads
-from moejax_kernels.ops.mla_heads.absorbed import latent_queries
+from moejax_kernels.ops.mla_heads.xla import latent_queries
 from moejax_kernels.paging import cache_scales, read_tokens
+from moejax_kernels.quantization.formats import Weight
 from moejax_models.cache import LayerCache, empty_kv_cache, with_scales
 from moejax_models.config import AttentionConfig, HeadAxis, ModelConfig, RopeConfig
 from moejax_models.context import Step
@@ -58,16 +60,16 @@ class LatentAttention(nnx.Module):
 
     def queries(
         self, q: jax.Array, dtype: jnp.dtype, step: Step
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    ) -> tuple[jax.Array, jax.Array, Weight]:
         """What `compress` gave -> q_nope [T, heads, N], q_rope [T, heads, R], `kv_up` by head."""
         config = self.local_config
         q = (self.q_up(q) if config.query_rank else q).reshape(len(q), config.heads, -1)
         q = scale_queries(head_point(self, step, "attention.q", q), step.positions, config.rope)
         q_nope, q_rope = jnp.split(q, [config.nope_dim], -1)
 
-        q_nope, up = fused.matrix_of(self.kv_up, config.rank, q_nope)
+        q_nope, up = fused.matrices_of(self.kv_up, config.heads, config.rank, q_nope)
         q_rope = apply_rope(q_rope, step.positions, config.rope)
-        return q_nope.astype(dtype), q_rope.astype(dtype), up.reshape(config.heads, -1, config.rank)
+        return q_nope.astype(dtype), q_rope.astype(dtype), up
 
     @fused.fused_as(fused.compress)
     def compress(self, x: jax.Array, cache: LayerCache, step: Step) -> tuple[jax.Array, LayerCache]:
@@ -91,7 +93,7 @@ class LatentAttention(nnx.Module):
         head_point(self, step, "attention.v", v)
 
     def logits_of_row(
-        self, queries: tuple[jax.Array, ...], cache: LayerCache, step: Step, row: jax.Array,
+        self, queries: tuple[Any, ...], cache: LayerCache, step: Step, row: jax.Array,
         keys: jax.Array,
     ) -> jax.Array:  # fmt: skip
         """One row's attention logits [heads, K], from what `latent_heads` was given."""

@@ -96,7 +96,7 @@ class TokenSparseAttention(LatentAttention):
 
         queries, backend = self.queries(q_latent, x.dtype, step), self.options.sparse_attention
         attend = functools.partial(sparse_latent_attention, tokens=chosen[:, 0], backend=backend)
-        heads = attend_absorbed(attend, *queries, cache.kv, step.batch, self.config.scale)
+        heads = attend_absorbed(attend, *queries, cache.kv, step.batch, self.config.scale, backend)
 
         def logits_of_chosen(row: jax.Array, keys: jax.Array) -> jax.Array:
             logits = self.logits_of_row(queries, cache, step, row, keys)

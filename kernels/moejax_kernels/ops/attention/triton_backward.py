@@ -13,7 +13,13 @@ import triton
 import triton.language as tl
 
 from moejax_kernels import triton_launch
-from moejax_kernels.ops.attention.triton_parts import LOG2_E, MASKED, batch_sizes, find_tile
+from moejax_kernels.ops.attention.triton_parts import (
+    LOG2_E,
+    MASKED,
+    batch_sizes,
+    find_tile,
+    splits_for,
+)
 from moejax_kernels.paging import KVCache, RaggedBatch, max_tiles
 
 _LOG2_E = tl.constexpr(LOG2_E)
@@ -112,7 +118,10 @@ def key_gradients(
     PAGE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr, TOP_K: tl.constexpr,
     TOP_K_PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes some keys of one entry of the page table, and one KV head."""
+    """A program takes some keys of one entry of the page table, one KV head, and one split.
+
+    The splits of a tile take turns at its queries. Each writes sums of its own.
+    """
     kv_head, part = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     entry = part * KEYS // PAGE
     sequence, lowest = entry // P, part % (P * PAGE // KEYS) * KEYS
@@ -131,7 +140,8 @@ def key_gradients(
 
     dk, dv = tl.zeros((KEYS, D), tl.float32), tl.zeros((KEYS, D), tl.float32)
     local, head = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
-    for offset in range(low, high, ROWS // GROUP):
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    for offset in range(low + split * (ROWS // GROUP), high, splits * (ROWS // GROUP)):
         token = offset + local
         row = (first + token).to(tl.int64) * (KV_HEADS * GROUP) + head
         real = (local < ROWS // GROUP) & (token < high)
@@ -147,7 +157,7 @@ def key_gradients(
             dp = tl.dot(v, tl.trans(cotangent))
             ds = p * (dp - tl.load(deltas_ptr + row, real, 0.0)[None, :])
             dk = tl.dot(ds.to(q.dtype), q, dk)
-    at = entry.to(tl.int64) * (KV_HEADS * PAGE * D) + within
+    at = (entry.to(tl.int64) * splits + split) * (KV_HEADS * PAGE * D) + within
     tl.store(dk_ptr + at, dk * SCALE)
     tl.store(dv_ptr + at, dv)
 
@@ -181,18 +191,23 @@ def backward(
         **constants,
     )
     entries = batch.page_table.ravel()
+    # Early keys have far more queries than late ones, so only many programs keep all cores busy.
+    programs = len(entries) * page_size // keys * kv_heads
+    splits = splits_for(programs, per_core=8, most=4)
+    shape = len(entries), splits, *cache.keys.shape[1:]
     by_entry = triton_launch.call(
         key_gradients,
-        (len(entries) * page_size // keys * kv_heads,),
+        (programs, splits),
         *inputs,
         sums,
         *batch.arrays,
-        out=(jax.ShapeDtypeStruct((len(entries), *cache.keys.shape[1:]), q.dtype),) * 2,
+        out=(jax.ShapeDtypeStruct(shape, q.dtype if splits == 1 else jnp.float32),) * 2,
         SCALE=scale,
         WINDOW=window,
         **constants,
     )
     # Sequences may share pages.
-    dk, dv = (jnp.zeros(cache.keys.shape, q.dtype).at[entries].add(one) for one in by_entry)
+    empty = jnp.zeros(cache.keys.shape, q.dtype)
+    dk, dv = (empty.at[entries].add(parts.sum(1).astype(q.dtype)) for parts in by_entry)
     by_sinks = None if sinks is None else -(jnp.exp2(sinks * LOG2_E - sums) * deltas).sum(0)
     return dq, KVCache(dk, dv), batch, by_sinks

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from moejax_kernels import dispatch
+from moejax_kernels import dispatch, gemm
 from moejax_kernels.errors import ArgumentError
 from moejax_kernels.gemm.planning import plan_gemm
 from moejax_kernels.gemm.tuning import TuningTable
@@ -57,22 +57,26 @@ def experts(
     """
     matrices = (gate, up, down)
     _check(x, ids, weights, matrices, biases)
+    fp8 = fp8_inputs(matrices, activations)
     if adapters is None:
         tokens, top_k = ids.shape
         choice, plan = plan_gemm(matrices, tokens, top_k, x.dtype, activations, backend, tuning)
-        autodiff = unfused.autodiff_on("xla" if choice.backend == "xla" else "triton")
+        is_bfloat16 = choice.backend == "mosaic" and not all(fp8)
+        autodiff = unfused.autodiff_on("triton" if is_bfloat16 else choice.backend)
         kernel = dispatch.kernel(choice, __name__, "experts", x, autodiff)
         options: dict[str, Any] = {"plan": plan} if plan.configs else {}
     else:
         obstacle = None if x.dtype == jnp.bfloat16 else f"it takes bfloat16, not {x.dtype}"
-        choice = dispatch.choose("adapted experts", backend, {"triton": obstacle})
+        suits_mosaic = all(fp8) and not gemm.obstacles(x.dtype, matrices, fp8)["mosaic"]
+        per_expert = ids.size / gate.shape[0] * suits_mosaic
+        choice = dispatch.choose("adapted experts", backend, {"triton": obstacle}, size=per_expert)
         kernel = unfused.experts
         options = {"backend": choice.backend, "adapters": _checked(adapters, matrices)}
     run = functools.partial(
         kernel,
         matrices=matrices,
         biases=(None,) * 3 if biases is None else tuple(biases),
-        fp8=fp8_inputs(matrices, activations),
+        fp8=fp8,
         swiglu=swiglu,
         **options,
     )

@@ -1,6 +1,7 @@
 """The expert operation as three plain grouped GEMMs, between which JAX sees every step.
 
-This is the autodiff version on every backend, and it is how experts with adapters run.
+This is the autodiff version on every backend, and it is how experts with adapters run. The
+backend "mosaic" is for matrices that all take FP8 inputs.
 """
 
 import dataclasses
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from moejax_kernels.gemm import MOSAIC_TILE
 from moejax_kernels.gemm.xla import as_input
 from moejax_kernels.gradients import gemm_dtype
-from moejax_kernels.ops.grouped_matmul import Tiles, grouped_matmul
+from moejax_kernels.ops.grouped_matmul import Tiles, grouped_matmul, rounded_matmul
 from moejax_kernels.quantization.formats import QuantizedArray, Weight
 from moejax_kernels.swiglu import Swiglu, activate
 
@@ -41,7 +43,7 @@ def experts(
             lambda stack: stack.at[chosen].get(mode="clip"), (matrices, biases, adapters)
         )
         count, ids = ids.size, jnp.where(is_chosen, jnp.searchsorted(chosen, ids), ids.size)
-    position, tiles, rows = _sort(ids, count)
+    position, tiles, rows = _sort(ids, count, backend)
     expert_of_tile = tiles.experts(rows)
 
     def by_row(values: jax.Array) -> jax.Array:
@@ -55,7 +57,10 @@ def experts(
         rule: Any = matrix
         if isinstance(matrix, QuantizedArray) and matrix.input_scale is not None:
             rule = dataclasses.replace(matrix, input_scale=by_row(matrix.input_scale[:, 0]))
-        out = multiply(as_input(inputs, x.dtype, rule, fp8[index]), matrix)
+        if backend == "mosaic":
+            out = rounded_matmul(inputs.astype(dtype), matrix, tiles)
+        else:
+            out = multiply(as_input(inputs, x.dtype, rule, fp8[index]), matrix)
         out = out.astype(jnp.float32) + (0 if bias is None else by_row(bias))
         if adapter is None:
             return out
@@ -76,13 +81,13 @@ def autodiff_on(backend: str) -> Callable[..., jax.Array]:
     return lambda *args, plan=None, **kwargs: experts(*args, **kwargs, backend=backend)
 
 
-def _sort(ids: jax.Array, count: int) -> tuple[jax.Array, Tiles, int]:
+def _sort(ids: jax.Array, count: int, backend: str) -> tuple[jax.Array, Tiles, int]:
     """Each choice's row [T, k], the tiles, and the number of rows.
 
     An empty choice has the id `count`, and gets a row of its own past the end.
     """
     flat, mean = ids.ravel(), ids.size // count
-    size = 16 if mean < 32 else 64 if mean < 256 else 128
+    size = MOSAIC_TILE if backend == "mosaic" or mean >= 256 else 64 if mean >= 32 else 16
     rows = (flat.size + count * (size - 1)) // size * size
     sizes = jnp.bincount(flat, length=count)
     first = jnp.pad(jnp.cumsum(-(-sizes // size)), (1, 0)).astype(jnp.int32)

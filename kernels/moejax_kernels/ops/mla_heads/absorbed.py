@@ -4,23 +4,34 @@ from collections.abc import Callable
 
 import jax
 
-from moejax_kernels.gemm.xla import contract
-from moejax_kernels.gradients import gemm_dtype
+from moejax_kernels import devices, dispatch
 from moejax_kernels.paging import KVCache, RaggedBatch
-
-
-def latent_queries(q_nope: jax.Array, up: jax.Array) -> jax.Array:
-    """q_nope [..., heads, N], up [heads, N + V, C] -> [..., heads, C]."""
-    dtype = gemm_dtype(q_nope.dtype)  # XLA on the CPU has no bfloat16 matmul in this layout.
-    keys_up = up[:, : q_nope.shape[-1]]
-    return contract("...hd,hdc->...hc", q_nope, keys_up, dtype).astype(q_nope.dtype)
+from moejax_kernels.quantization.formats import GROUP, QuantizedArray, Weight, block_of
 
 
 def attend_absorbed(
-    attend: Callable[..., jax.Array], q_nope: jax.Array, q_rope: jax.Array, up: jax.Array,
-    cache: KVCache, batch: RaggedBatch, scale: float,
+    attend: Callable[..., jax.Array], q_nope: jax.Array, q_rope: jax.Array, up: Weight,
+    cache: KVCache, batch: RaggedBatch, scale: float, backend: str = "xla",
 ) -> jax.Array:  # fmt: skip
-    """`latent_heads`, with `attend` in the place of `latent_attention`."""
-    latents = attend(latent_queries(q_nope, up), q_rope, cache, batch, scale=scale)
-    values_up, dtype = up[:, q_nope.shape[2] :], gemm_dtype(q_nope.dtype)
-    return contract("thc,hdc->thd", latents, values_up, dtype).astype(q_nope.dtype)
+    """`latent_heads`, with `attend` in the place of `latent_attention`.
+
+    `backend` is that of the two GEMMs with `up`.
+    """
+    (tokens, heads, nope), (_, width, rank) = q_nope.shape, up.shape
+    choice = dispatch.choose("absorption", backend, size=tokens * _suits_triton(q_nope, up))
+
+    def kernel(name: str, size: int) -> Callable[..., jax.Array]:
+        result = jax.ShapeDtypeStruct((tokens, heads, size), q_nope.dtype)
+        return dispatch.kernel(choice, __package__, name, result)
+
+    latents = attend(kernel("latent_queries", rank)(q_nope, up), q_rope, cache, batch, scale=scale)
+    return kernel("latent_values", width - nope)(latents, up, nope)
+
+
+def _suits_triton(q_nope: jax.Array, up: Weight) -> bool:
+    """Whether each head's keys and its values are one row of blocks of FP8."""
+    if not isinstance(up, QuantizedArray) or up.format != "fp8-block":
+        return False
+    fits = (q_nope.shape[2], up.shape[1], block_of(up)) == (GROUP, 2 * GROUP, (GROUP, GROUP))
+    is_whole = q_nope.dtype == "bfloat16" and up.shape[2] % GROUP == 0
+    return fits and is_whole and not devices.fp8_obstacle("FP8 weights")
