@@ -1,14 +1,21 @@
-"""Keeps Triton's builds between processes.
+"""Builds Triton's kernels side by side, and keeps the builds between processes.
 
 JAX finds a compiled program by its lowered form, and lowering is where jax-triton builds the
 kernels, so a warm start would build them all again. A build is found by all that it is made from:
 the kernel's IR, Triton's options and version, and the target.
 """
 
+import concurrent.futures
+import contextlib
+import contextvars
 import dataclasses
 import hashlib
 import json
+import os
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
+
+import jax
 
 
 class Store(Protocol):
@@ -18,6 +25,28 @@ class Store(Protocol):
 
 
 store: Store | None = None  # Where builds are kept. The caller sets it, as kernels open no files.
+_POOL = contextvars.ContextVar[concurrent.futures.Executor | None]("pool", default=None)
+
+
+@contextlib.contextmanager
+def in_parallel() -> Iterator[None]:
+    """Inside, tracing a kernel starts to build it in another thread. The block waits for them all.
+
+    Lowering would build one after another. It now finds them in jax-triton's own cache.
+    """
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count(), "moejax-triton") as pool:
+        token = _POOL.set(pool)
+        try:
+            yield
+        finally:
+            _POOL.reset(token)
+
+
+def start_building(launch: Callable[..., Any], *arguments: Any) -> None:
+    """Inside `in_parallel`, lowers `launch(*arguments)`. Any failure recurs in the real one."""
+    if pool := _POOL.get():
+        abstract = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
+        pool.submit(lambda: jax.jit(launch).trace(*abstract).lower(lowering_platforms=("cuda",)))
 
 
 def keep_builds() -> None:

@@ -50,7 +50,12 @@ def call(
         compute_capability=devices.required_gpu().capability,
         backend_options=COMPILER_OPTIONS,
     )
-    if not in_place:
-        return run(*inputs, **options)
-    refs = tuple(map(jax.new_ref, in_place))
-    return run(*inputs, refs, **options), tuple(map(jax.freeze, refs))
+
+    def launch(inputs: Any, in_place: Any) -> Any:
+        if not in_place:
+            return run(*inputs, **options)
+        refs = tuple(map(jax.new_ref, in_place))
+        return run(*inputs, refs, **options), tuple(map(jax.freeze, refs))
+
+    triton_builds.start_building(launch, inputs, in_place)
+    return launch(inputs, in_place)

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import math
-from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -96,13 +94,14 @@ class AbstractModel(Generic[M]):
             return dataclasses.replace(self, folded=None).build(what, read)
 
         # A weight is read while those before it are still being transferred and converted. No more
-        # is under way than the largest weight, or else unconverted tensors would pile up.
-        most, pending = max(math.prod(spec.shape) for spec in self.specs), deque[Weight]()
+        # bytes are under way than the largest weight has, or else unconverted ones would pile up.
+        sizes = {spec.name: size_in_bytes(self._as_stored(spec)) for spec in self.specs}
+        most, pending = max(sizes.values()), dict[str, Weight]()
 
         def load(spec: WeightSpec) -> Weight:
-            while sum(math.prod(one.shape) for one in (*pending, spec)) > most and pending:
-                jax.block_until_ready(pending.popleft())
-            pending.append(weight := self.place(spec, read))
+            while sum(sizes[name] for name in (*pending, spec.name)) > most and pending:
+                jax.block_until_ready(pending.pop(next(iter(pending))))
+            pending[spec.name] = weight = self.place(spec, read)
             bar.update(size_in_bytes(self.abstract(spec)))
             return weight
 
@@ -116,11 +115,14 @@ class AbstractModel(Generic[M]):
         """Reads a weight, or each device's shard of it, onto the devices."""
         if self.options.parallel.devices == 1:
             return read(spec, slicing.full_region(spec.shape))
-        stored: Any = self.stored(spec) or jax.ShapeDtypeStruct(spec.shape, jnp.float32)
+        stored = self._as_stored(spec)
         sharding = self.shardings[spec.name], placement.mesh_for(self.options.parallel)
         return placement.shard(
             functools.partial(read, spec), stored, self.abstract(spec), *sharding
         )
+
+    def _as_stored(self, spec: WeightSpec) -> Any:
+        return self.stored(spec) or jax.ShapeDtypeStruct(spec.shape, jnp.float32)
 
     def whole_weights(self, built: M) -> dict[str, Weight]:
         """A built module's weights by name, as they would be on one device.

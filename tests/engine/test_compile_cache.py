@@ -1,10 +1,12 @@
 """Compiled programs are kept between processes, and never stand in for one that has changed."""
 
+import contextlib
 import json
 import os
 import re
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -165,6 +167,34 @@ def test_a_kept_triton_build_lowers_to_the_same_program(tmp_path, monkeypatch):
     assert len(set(built)) == len(list(tmp_path.iterdir())) == 3
     monkeypatch.setattr(CUDABackend, "make_ptx", None)
     assert [lowered(*case) for case in cases] == built
+
+
+@pytest.mark.skipif(not simulate.AVAILABLE, reason=simulate.NEEDS)
+def test_triton_kernels_are_built_once_in_other_threads(monkeypatch):
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    from moejax_kernels.ops.routing.triton import top_experts
+
+    def both(logits):
+        return [route(logits, Routing(top_k=k), backend="triton") for k in (2, 3)]
+
+    def lowered(context):
+        jax.clear_caches()
+        vars(top_experts).get("_jT_kernel_cache", {}).clear()
+        with devices.targeting(devices.Gpu("GPU", 90, 132)):
+            with context:
+                traced = jax.jit(both).trace(jax.ShapeDtypeStruct((4, 16), np.float32))
+            return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    def make_ptx(*args, real=CUDABackend.make_ptx):
+        threads.append(threading.current_thread())
+        return real(*args)
+
+    threads, want = [], lowered(contextlib.nullcontext())
+    monkeypatch.setattr(CUDABackend, "make_ptx", make_ptx)
+    assert lowered(triton_builds.in_parallel()) == want
+    assert len(threads) == 2
+    assert threading.current_thread() not in threads
 
 
 @pytest.mark.slow

@@ -166,7 +166,10 @@ class ModelRunner:
         return [[as_sampled(samples, slice(slot, slot + 1))] for slot in range(len(slots))]
 
     def compile_decode(self, slots: Sequence[SlotState | None], table: np.ndarray) -> None:
-        """Starts to compile the decode loop, if none has this size yet. `decode` waits for that."""
+        """Starts to compile sampling and the decode loop, if none has this size yet.
+
+        `sample` and `decode` wait for that.
+        """
         size = len(slots), self._pages
         # The processes of a mesh must compile their programs in the same order.
         if size not in self._decode_sizes and self._flat.whole.mesh is None:
@@ -175,6 +178,7 @@ class ModelRunner:
             _, *args = self._decode_inputs(slots, table, 0)
             program, *models = self._decode_program()
             with only_traced(Program.start_compiling):
+                self._trace_first_token(slots)
                 program(*models, self._cache, *args)
 
     def decode(
@@ -200,9 +204,14 @@ class ModelRunner:
             self._pages, table = self.limits.small_pages, self.page_table([[]])
             cache = jax.eval_shape(self._new_cache)
             programs.decode(self._flat.whole, cache, *self._decode_inputs([None], table, 0)[1:])
-            _, done = self._prefill(cache, *self._prefill_inputs([Span([0])], table)[1:])
-            state, sampling, _ = decode_inputs([None], self.model.config.vocab_size)
-            programs.first_token(self._flat.whole, done.last, None, sampling, state.num_generated)
+            self._prefill(cache, *self._prefill_inputs([Span([0])], table)[1:])
+            self._trace_first_token([None])
+
+    def _trace_first_token(self, slots: Sequence[SlotState | None]) -> None:
+        config = self.model.config
+        state, sampling, _ = decode_inputs(slots, config.vocab_size)
+        last = jax.ShapeDtypeStruct((self.limits.max_batch, config.hidden_size), self.model.dtype)
+        programs.first_token(self._flat.whole, last, None, sampling, state.num_generated)
 
     def _prefill_inputs(self, spans: Sequence[Span], table: np.ndarray) -> tuple[Any, ...]:
         """The slots' windows, and then the arguments of `_prefill` that follow the cache.

@@ -15,6 +15,7 @@ from moejax.engine.runner import compile_cache, spmd
 from moejax.engine.runner.flat_model import FlatModel, UserCode
 from moejax.utils import progress
 from moejax.utils.fingerprint import fingerprint
+from moejax_kernels import triton_builds
 from moejax_models.user_code import writes_refused
 
 Describe = Callable[..., str]  # Names a program, given its arguments by name.
@@ -62,7 +63,8 @@ class Program:
         def run(*args: Any) -> Any:
             if _THREAD.notice:  # JAX runs this only to trace it, so a compilation follows.
                 _THREAD.notice.start(f"Compiling {self._name(args)}...")
-            cache, results = self._on_all_devices(*args)
+            with triton_builds.in_parallel():
+                cache, results = self._on_all_devices(*args)
             return (cache, *results) if self._has_cache else results
 
         donated = ["cache"] if self._has_cache else []
