@@ -18,6 +18,7 @@ DEVICE = "Simulated GPU"
 NEEDS = "the GPU kernels need Python 3.12, JAX 0.11.2 and jax-triton"
 _TRITON_TYPES = {
     "bfloat16": "bf16",
+    "bool": "i1",
     "float16": "fp16",
     "float32": "fp32",
     "float8_e4m3fn": "fp8e4nv",

@@ -19,6 +19,9 @@ from moejax_models.layers.linear import Linear, RowParallelLinear
 from moejax_models.layers.norm import RMSNorm
 from moejax_models.layers.scope import Scope, local_size
 
+# Up to here the gates are plain sums, which XLA fuses. As GEMMs they would take five launches.
+_MAX_SUMMED_TOKENS = 8
+
 
 class HeadGate(nnx.Module):
     """Projects one number for each head. It is never quantized."""
@@ -28,7 +31,10 @@ class HeadGate(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[T, hidden] -> float32 [T, heads]."""
-        return router_logits(x, self.weight.get_value(), None)
+        weight = self.weight.get_value()
+        if len(x) > _MAX_SUMMED_TOKENS:
+            return router_logits(x, weight, None)
+        return (x[:, None].astype(jnp.float32) * weight).sum(2)
 
 
 class GatedDeltaNet(nnx.Module):

@@ -56,7 +56,9 @@ def prefill(
     # The routes cost nothing to report, and recording them then needs no other program.
     always = {*ROUTES, "attention.blocks"} if any(model.reuses_selection) else {*ROUTES}
     caches, tapped, kept, values = [], list[Buffers](), [], Buffers()
+    masks: dict[Any, jax.Array] = {}
     for number, (entering, inside) in enumerate(probes.by_layer(config, last_layer)):
+        inside = inside if model.whole.mesh else _with_mask_on_device(inside, masks)
         x, seen = change_input(x, step, entering, rows) if entering else (x, x)
         own_rows = rows if inside.reads_rows else None
         if number < last_layer:
@@ -74,6 +76,15 @@ def prefill(
     recorded = collect(model.whole, probes, rows, kept) if probes.recorded else {}
     logit_edits = probes.logit_edits(config, rows)
     return Prefilled(Output(x, tuple(caches), tapped), last, recorded, logit_edits)
+
+
+def _with_mask_on_device(probes: LayerProbes, masks: dict[Any, jax.Array]) -> LayerProbes:
+    """Copies the banned experts to the device, unless `masks` has an equal copy. Most are equal."""
+    if (mask := probes.banned_experts) is None:
+        return probes
+    if (key := (mask.shape, mask.tobytes())) not in masks:
+        masks[key] = jax.device_put(mask)
+    return dataclasses.replace(probes, banned_experts=masks[key])
 
 
 @program(lambda tokens, **_: f"the embedding for {len(tokens)} tokens")

@@ -24,6 +24,13 @@ from moejax_kernels import RaggedBatch
 from moejax_models.cache import Cache, with_state_copied
 from moejax_models.decoder import Decoder
 
+# In a step's CUDA graph, a kernel waits only for those that touch its buffers, so a shared expert
+# runs beside the routed ones. While it is profiled, XLA would by default run without the graph.
+DECODE_OPTIONS = {
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+    "xla_enable_command_buffers_during_profiling": True,
+}
+
 
 @program(lambda **_: "the copy of a recurrent state")
 def copy_states(model: Decoder, cache: Cache, pairs: jax.Array, count: jax.Array) -> tuple[Cache]:
@@ -65,7 +72,7 @@ def token_logprobs(
     return logprobs_of(tokens, scores), scores.argmax(1) == tokens
 
 
-@program(lambda page_table, **_: f"the decode loop for batch {len(page_table)}")
+@program(lambda page_table, **_: f"the decode loop for batch {len(page_table)}", DECODE_OPTIONS)
 def decode(
     model: Decoder,
     cache: Cache,

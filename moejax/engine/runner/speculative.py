@@ -23,6 +23,7 @@ from moejax.engine.runner.limits import MAX_DECODE_STEPS, Limits
 from moejax.engine.runner.model_runner import ModelRunner, Sampled
 from moejax.engine.runner.prefill import Prefilled, prefill
 from moejax.engine.runner.program import program
+from moejax.engine.runner.programs import DECODE_OPTIONS
 from moejax.engine.runner.sampling import Samples, Sampling, after_tokens, sample
 from moejax.engine.runner.spmd import new_cache
 from moejax.probes.capture import (
@@ -140,7 +141,10 @@ def prefill_draft(
     return ((draft_cache, backlog),)
 
 
-@program(lambda page_table, **_: f"the decode loop with the draft for batch {len(page_table)}")
+@program(
+    lambda page_table, **_: f"the decode loop with the draft for batch {len(page_table)}",
+    DECODE_OPTIONS,
+)
 def decode(
     model: Decoder, draft: Draft, cache: Caches, state: DecodeState, page_table: jax.Array,
     sampling: Sampling, stop_tokens: jax.Array, rounds: jax.Array,

@@ -70,7 +70,8 @@ def top_experts(
         merit = biased
     allowed = expert < E
     if banned_ptr is not None:
-        allowed &= tl.load(banned_ptr + token * E + expert, expert < E, 1) == 0
+        as_bytes = banned_ptr.to(tl.pointer_type(tl.uint8))  # A cast in XLA would be a launch.
+        allowed &= tl.load(as_bytes + token * E + expert, expert < E, 1) == 0
         merit = tl.where(allowed, merit, -float("inf"))
         biased = tl.where(allowed, biased, -float("inf"))
     if TOP_GROUPS < GROUPS:
@@ -124,7 +125,7 @@ def route(
         (tokens,),
         logits,
         bias,
-        None if banned is None else banned.astype(jnp.uint8),
+        banned,
         pinned,
         keep,
         out=(jax.ShapeDtypeStruct(shape, jnp.int32), jax.ShapeDtypeStruct(shape, jnp.float32)),
