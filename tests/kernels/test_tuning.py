@@ -119,10 +119,13 @@ def any_table(problem, kernel, seed):
         if kernel == "vector":  # Those that take an interpreter least time.
             allowed |= {"columns": allowed["columns"][-2:], "depth": allowed["depth"][:2]}
         fields = {name: pick(values) for name, values in allowed.items()}
-        if fields["columns"] * fields["depth"] * problem.numerics.bits > 2**20:
-            fields["depth"] //= 2  # Otherwise one step would not fit in shared memory.
-        configs.append(TileConfig(**fields | {"stages": allowed["stages"][0]}))
-    plan = GemmPlan(kernel, pick(plans.row_choices(kernel)), tuple(configs))
+        configs.append(fields | {"stages": allowed["stages"][0]})
+    rows = pick(plans.row_choices(kernel))
+    for fields in configs:  # A step's weights and its inputs must each fit in shared memory.
+        weight_bits = fields["columns"] * fields["depth"] * problem.numerics.bits
+        if weight_bits > 2**20 or rows * fields["depth"] > 2**15:
+            fields["depth"] //= 2
+    plan = GemmPlan(kernel, rows, tuple(TileConfig(**fields) for fields in configs))
     table = TuningTable(devices.gpu().name, {}).with_entry(problem, Entry(plan, 0.0))
     return TuningTable.from_json(table.to_json())
 
