@@ -9,6 +9,7 @@ import argparse
 import json
 import time
 
+import jax
 import numpy as np
 
 import moejax
@@ -42,9 +43,17 @@ requests = [
 width, chunk = min(count, engine.runner.limits.max_batch), engine.runner.min_chunk
 while chunk <= engine.runner.max_chunk:  # Each size of prefill, and the decode loop.
     length = min(max(chunk // width, 1), 1300)
-    engine.run_all([request(prompt(length), 2) for _ in range(width)])
+    # As an iterator they get the whole cache, as the run does. The small one has other programs.
+    engine.run((request(prompt(length), 2) for _ in range(width)), width, lambda *_: None)
     chunk *= 2
 
+
+def refuse_to_compile(event: str, seconds: float, **details: str) -> None:
+    if event.endswith("jaxpr_to_mlir_module_duration"):
+        raise RuntimeError(f"the warm-up missed {details['fun_name']}, which would now be timed")
+
+
+jax.monitoring.register_event_duration_secs_listener(refuse_to_compile)
 start = time.perf_counter()
 engine.run_all(requests)
 seconds = time.perf_counter() - start
