@@ -33,9 +33,9 @@ def models():
         "--preset olmoe-1b-7b --format bfloat16 --batch 64",
         "--preset glm-4.7-flash --format bfloat16 --batch 64 --new-tokens 64",
         "--preset glm-4.7-flash --batch 64",
-        "--preset qwen3.5-35b-a3b",
     ]
     rows = bench("model --batch 1 --batch 8 --batch 64 --accumulate")
+    rows += bench("model --preset qwen3.5-35b-a3b")
     for flags in others:
         rows += _decode(bench(f"model {flags} --prompt-tokens 1024"))
     return rows

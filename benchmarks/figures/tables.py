@@ -49,6 +49,8 @@ PHASE = {"Phase": lambda row: row["op"].split("-")[-1].title(), "Batch": count("
 
 
 def models(rows):
+    """Prefill is bound by arithmetic, so its share of the bandwidth would say nothing."""
+    rows = [row if row["phase"] == "decode" else row | {"bandwidth_share": None} for row in rows]
     return table(
         rows, MODEL | {"Step": step} | TIME | {"Tokens/s": count("tokens_per_s")} | BANDWIDTH
     )
@@ -172,6 +174,7 @@ def token_sparse_attention(rows):
         "Sparse": figure("us"),
         "Its selection alone": figure("select_us"),
         "Dense": figure("dense_us"),
+        "TFLOP/s on the chosen tokens": figure("attend_tflop_s"),
     }
     return table(rows, PHASE | columns)
 
@@ -188,7 +191,7 @@ def experts(rows):
     return (
         f"{pivot(rows, {'Shape': code('shape')}, count('tokens'), cell)}\n\n"
         f"The geometric mean of the ratios is {mean:.2f}. The worst is {ratio(worst):.2f}, "
-        f"for `{worst['shape']}` at {worst['tokens']:,} tokens."
+        f"for `{worst['shape']}` at {worst['tokens']:,} token{'s' * (worst['tokens'] > 1)}."
     )
 
 
