@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -69,6 +70,17 @@ class CallProbes:
             itemsize = 4 if name in (*_FOUR_BYTES, "logits") else jnp.dtype(dtype).itemsize
             total += len(layers) * math.prod(shape) * itemsize
         return total
+
+    @property
+    def score_bytes(self) -> int:
+        """The size of a token's block scores in one layer, or 0 if none are recorded or edited.
+
+        A layer computes them over the longest context, however few of them are kept.
+        """
+        recorded = (Point(layers[0], name) for name, layers in self.recorded)
+        watched = itertools.chain(recorded, *self.edits.points)
+        shapes = (self.points.shape(one) for one in watched if one.name == "attention.block_scores")
+        return 4 * max(map(math.prod, shapes), default=0)
 
 
 @dataclasses.dataclass(eq=False)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import moejax
-from moejax.engine.runner import limits
+from moejax.engine.runner import limits, model_runner
 from moejax.loading import memory_plan
 from moejax.loading.options import LoadOptions
 from moejax.utils import memory
@@ -17,7 +17,9 @@ from moejax_models.context import KernelOptions
 from moejax_models.decoder import Decoder
 from moejax_models.weights.precision import Precision
 from moejax_models.weights.specs import size_in_bytes
+from tests.checkpoints.test_token_sparse import DEEPSEEK
 from tests.support import tiny
+from tests.support.compiles import compilations
 from tests.support.errors import refused
 
 GB = 10**9
@@ -113,3 +115,56 @@ def test_a_prompt_that_outgrows_the_free_memory_is_refused(free):
     for call in (lambda ids: lm.generate(ids, max_new_tokens=1), lm.logits):
         with refused("free memory cannot hold a cache of 256 tokens"):
             call([1] * 200)
+
+
+def test_the_scores_of_a_long_context_shorten_the_chunk():
+    plan = limits.Limits(2**17, 128, pages=3000, page_bytes=10**7, scratch_bytes=GB, per_call=True)
+    tokens, blocks = 4 * 2**17, 4 * 4 * 2**10  # A query's scores in DeepSeek-V3.2, and in M3.
+    assert limits.chunk_with_scores(plan, blocks, 512, 8192) == (8192, 3 * 8192 * blocks)
+    assert limits.chunk_with_scores(plan, tokens, 512, 8192) == (4096, 3 * 4096 * tokens)
+    assert limits.chunk_with_scores(plan, 64 * tokens, 512, 8192)[0] == 512
+
+
+@pytest.mark.parametrize(
+    "probes",
+    [
+        {"record": moejax.Record(values="layers.0.*.block_scores", positions=-1)},
+        {"intervention": moejax.Intervention(edit={"*.block_scores": lambda x, token: x})},
+    ],
+)
+def test_scores_that_do_not_fit_are_refused_before_any_work(free, probes):
+    lm = moejax.load(tiny.FIXTURES / DEEPSEEK, dtype="float32", max_context=256)
+    per_call(lm)
+    free(2 * 512 * 256 * 4)  # Two copies of a chunk's scores.
+    with compilations() as names, refused("lower max_batch or max_context"):
+        lm.generate([1, 2, 3], max_new_tokens=1, **probes)
+    assert "run_layer" not in names
+
+
+def test_a_chunk_that_scores_have_shortened_records_the_same(monkeypatch):
+    lm, record = tiny.load(DEEPSEEK), moejax.Record(values="layers.0.*.block_scores", positions=-1)
+    prompt = tiny.expected(DEEPSEEK)["prompt"][:40].tolist()
+    (want,) = lm.trace(prompt, record).values.values()
+    runner = lm.loaded.engine.runner
+    monkeypatch.setattr(limits, "_recording_budget", lambda _: 2**14)
+    (got,) = lm.trace(prompt, record).values.values()
+    assert runner.chunk == runner.min_chunk < len(prompt)
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_a_short_prompt_does_not_bring_its_chunks_padding_to_the_host(monkeypatch):
+    lm, record, copied = tiny.load(), moejax.Record(hidden="all"), []
+    prompts = [list(range(30)), [7, 8, 9]]
+    want = lm.trace(prompts, record)
+
+    def distribute_rows(windows, buffers, is_packed):
+        copied.append(len(buffers["input"]))
+        original(windows, buffers, is_packed)
+
+    original = model_runner.distribute_rows
+    monkeypatch.setattr(model_runner, "distribute_rows", distribute_rows)
+    monkeypatch.setattr(lm.loaded.engine.runner, "min_chunk", 512)  # As on a GPU.
+    for got, own in zip(lm.trace(prompts, record), want, strict=True):
+        for layer, hidden in own.hidden.items():
+            np.testing.assert_allclose(got.hidden[layer], hidden, rtol=1e-4, atol=1e-4)
+    assert copied == [64]

@@ -17,6 +17,7 @@ LOGIT_ROWS = 256  # The most rows of logits that the device holds at once.
 PLANNED_FRACTION, _MAX_FRACTION = 0.9, 0.95
 # What a program records may take this much, or half of the memory that the cache could have.
 _MIN_RECORDING_BYTES = 2**29
+_SCORE_COPIES = 3  # A layer's block scores, their edited or cut copy, and the last layer's.
 # The host copies one decode loop's recording while the next loop runs, but waits for the last. So a
 # loop that records more than this is cut shorter, down to these steps.
 _LOOP_RECORDING_BYTES, _MIN_LOOP_STEPS = 2**26, 8
@@ -95,11 +96,24 @@ def recording_limits(
     # Each layer's values and their stacked copy are alive at once, unless they are only summed. So
     # are the buffers of two decode loops.
     row_bytes *= 1 if is_summed else 2
-    room = (limits.pages + limits.spare_pages) * limits.page_bytes
-    fitting = max(_MIN_RECORDING_BYTES, room // 2) // row_bytes
+    fitting = _recording_budget(limits) // row_bytes
     rows, steps = previous_power_of_2(fitting), previous_power_of_2(fitting // max(step_rows, 1))
     steps = min(steps, max(brief, _MIN_LOOP_STEPS), MAX_DECODE_STEPS)
     return RecordingLimits(rows, steps, row_bytes * max(min(rows, max_chunk), steps * step_rows))
+
+
+def chunk_with_scores(
+    limits: Limits, score_bytes: int, min_chunk: int, max_chunk: int
+) -> tuple[int, int]:
+    """The most tokens in a chunk whose layers keep every token's block scores, and their bytes."""
+    held = _SCORE_COPIES * score_bytes
+    fitting = previous_power_of_2(_recording_budget(limits) // 2 // held)
+    chunk = min(max(fitting, min_chunk), max_chunk)
+    return chunk, chunk * held
+
+
+def _recording_budget(limits: Limits) -> int:
+    return max(_MIN_RECORDING_BYTES, (limits.pages + limits.spare_pages) * limits.page_bytes // 2)
 
 
 def pages_for_call(limits: Limits, needed: int, recording_bytes: int, devices: int) -> int:
@@ -113,8 +127,8 @@ def pages_for_call(limits: Limits, needed: int, recording_bytes: int, devices: i
     free = (free_bytes(devices) or 0) - recording_bytes
     if free < 0:
         raise OutOfMemoryError(
-            f"what is recorded of one step needs {show_bytes(recording_bytes)}, which is more than "
-            f"{device_name()} has free; record fewer layers, or lower max_batch"
+            f"what one step records or edits needs {show_bytes(recording_bytes)}, more than "
+            f"{device_name()} has free; record fewer layers, or lower max_batch or max_context"
         )
     room = cache_budget(max(free - limits.state_bytes, 0), _MAX_FRACTION, limits.scratch_bytes)
     pages = limits.small_pages if needed <= limits.small_pages else limits.pages

@@ -19,6 +19,7 @@ from moejax.engine.runner.limits import (
     PREFILL_CHUNK,
     Limits,
     RecordingLimits,
+    chunk_with_scores,
     pages_for_call,
     recording_limits,
 )
@@ -26,7 +27,7 @@ from moejax.engine.runner.prefill import Prefilled, prefill
 from moejax.engine.runner.program import Program, only_traced
 from moejax.engine.runner.sampling import Samples
 from moejax.engine.runner.spmd import new_cache
-from moejax.probes.capture import BatchProbes
+from moejax.probes.capture import BatchProbes, gather_rows
 from moejax.probes.request_probe import RequestProbe
 from moejax.probes.windows import (
     RowCopier,
@@ -40,6 +41,8 @@ from moejax_kernels.errors import MoejaxError
 from moejax_models.cache import pages_for
 from moejax_models.config import has_recurrent_layers
 from moejax_models.decoder import Decoder
+
+_MIN_COPIED_ROWS = 32  # Each power of two of a chunk's rows that the host copies is compiled for.
 
 
 class Sampled(NamedTuple):
@@ -69,6 +72,7 @@ class ModelRunner:
         short_decode, long_decode: the steps between two visits to the host, when it does and when
             it does not have anything to do.
         tokens_per_step: the most tokens that a slot generates in one step.
+        chunk: the most tokens that a prefill step of the current call takes.
         recording: what one program of the current call may record.
         copier: brings the decode loop's recordings to the host. Wait for it before reading them.
         warm_up: the end of any tracing that began while the weights were downloading.
@@ -90,7 +94,7 @@ class ModelRunner:
         self._flat: Any = None
         self._cache: Any = None
         self._pages, self._decode_sizes = limits.pages, set[tuple[int, int]]()
-        self.recording, self.copier = RecordingLimits(), RowCopier()
+        self.chunk, self.recording, self.copier = self.max_chunk, RecordingLimits(), RowCopier()
         self.warm_up: Future[None] | None = None
 
     @property
@@ -127,14 +131,16 @@ class ModelRunner:
 
     def plan_call(self, slots: int, needed: int, probe: RequestProbe | None, decodes: bool) -> int:
         """Bounds what one program records, and sizes the cache for up to `needed` pages."""
-        self.recording = RecordingLimits()
+        self.chunk, self.recording, scores = self.max_chunk, RecordingLimits(), 0
+        if probe and (size := probe.call.score_bytes):
+            self.chunk, scores = chunk_with_scores(self.limits, size, self.min_chunk, self.chunk)
         if probe and probe.call.recorded:
-            sizes = probe.call.row_bytes(self.model.dtype), self.max_chunk
+            sizes = probe.call.row_bytes(self.model.dtype), self.chunk
             step_rows = slots * self.tokens_per_step * decodes
             is_summed = probe.call.accumulator is not None
             self.recording = recording_limits(self.limits, *sizes, step_rows, is_summed)
         devices = self.model.options.parallel.devices
-        self._pages = pages_for_call(self.limits, needed, self.recording.bytes, devices)
+        self._pages = pages_for_call(self.limits, needed, self.recording.bytes + scores, devices)
         return self._pages
 
     def page_table(self, pages: Sequence[Sequence[int]]) -> np.ndarray:
@@ -147,7 +153,10 @@ class ModelRunner:
         cache, done = self._prefill(self._take_cache(), tokens, batch, padded_spans, probes)
         jax.block_until_ready(done.last)
         self._cache, last_rows = cache, batch.starts[1 : len(spans) + 1] - 1
-        distribute_rows(windows, done.recorded, is_packed=bool(probes.max_rows))
+        recorded, used = done.recorded, inputs.bucket(int(batch.starts[-1]), _MIN_COPIED_ROWS)
+        if recorded and used < len(tokens) and not (probes.max_rows or probes.reduction):
+            recorded = gather_rows(recorded, np.arange(used))  # The padding stays on the device.
+        distribute_rows(windows, recorded, is_packed=bool(probes.max_rows))
         return Chunk(self._flat, done.output.hidden, done.last, last_rows, done.logit_edits)
 
     def copy_states(self, copies: Sequence[tuple[int, int]]) -> None:
