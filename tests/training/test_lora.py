@@ -63,7 +63,7 @@ def test_training_over_quantized_weights_teaches_a_sequence():
     before = lm.logits(PROMPT)
     lm.add_lora(["attention.v", "router", "experts"])
     assert testing.error(lm.logits(PROMPT), before) < 0.1  # The fused kernels round elsewhere.
-    optimizer = nnx.Optimizer(lm.model, optax.adam(2e-2), wrt=nnx.LoRAParam)
+    optimizer = nnx.Optimizer(lm.model, optax.adam(5e-3), wrt=nnx.LoRAParam)
 
     @nnx.jit
     def step(model, optimizer):
