@@ -70,7 +70,7 @@ class Engine:
                     runner.compile_decode(states, table)  # Prefill compiles and runs meanwhile.
                 if streaming:  # A decode of no steps compiles the loop, so the text never stalls.
                     self._decode(slots, table, 0)
-                while spans := scheduler.next_spans(runner.chunk, runner.recording.rows):
+                while spans := scheduler.next_spans(runner.chunk_size, runner.recording.rows):
                     generated = self._prefill(slots, spans, table)
                     on_step(slots, sum(len(span.tokens) for span in spans), generated)
                 # Only the host can show text, see a stop string, or fill an idle slot.

@@ -148,7 +148,7 @@ def test_a_chunk_that_scores_have_shortened_records_the_same(monkeypatch):
     runner = lm.loaded.engine.runner
     monkeypatch.setattr(limits, "_recording_budget", lambda _: 2**14)
     (got,) = lm.trace(prompt, record).values.values()
-    assert runner.chunk == runner.min_chunk < len(prompt)
+    assert runner.chunk_size == runner.min_chunk < len(prompt)
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 

@@ -17,7 +17,7 @@ LOGIT_ROWS = 256  # The most rows of logits that the device holds at once.
 PLANNED_FRACTION, _MAX_FRACTION = 0.9, 0.95
 # What a program records may take this much, or half of the memory that the cache could have.
 _MIN_RECORDING_BYTES = 2**29
-_SCORE_COPIES = 3  # A layer's block scores, their edited or cut copy, and the last layer's.
+_SCORE_COPIES = 3  # A layer's block scores, their edited or cut copy, and the previous layer's.
 # The host copies one decode loop's recording while the next loop runs, but waits for the last. So a
 # loop that records more than this is cut shorter, down to these steps.
 _LOOP_RECORDING_BYTES, _MIN_LOOP_STEPS = 2**26, 8

@@ -42,7 +42,7 @@ from moejax_models.cache import pages_for
 from moejax_models.config import has_recurrent_layers
 from moejax_models.decoder import Decoder
 
-_MIN_COPIED_ROWS = 32  # Each power of two of a chunk's rows that the host copies is compiled for.
+_MIN_COPIED_ROWS = 32  # Each number of rows compiles a gather, so short prompts share one.
 
 
 class Sampled(NamedTuple):
@@ -72,7 +72,7 @@ class ModelRunner:
         short_decode, long_decode: the steps between two visits to the host, when it does and when
             it does not have anything to do.
         tokens_per_step: the most tokens that a slot generates in one step.
-        chunk: the most tokens that a prefill step of the current call takes.
+        chunk_size: the most tokens that a prefill step of the current call takes.
         recording: what one program of the current call may record.
         copier: brings the decode loop's recordings to the host. Wait for it before reading them.
         warm_up: the end of any tracing that began while the weights were downloading.
@@ -94,7 +94,8 @@ class ModelRunner:
         self._flat: Any = None
         self._cache: Any = None
         self._pages, self._decode_sizes = limits.pages, set[tuple[int, int]]()
-        self.chunk, self.recording, self.copier = self.max_chunk, RecordingLimits(), RowCopier()
+        self.chunk_size, self.recording = self.max_chunk, RecordingLimits()
+        self.copier = RowCopier()
         self.warm_up: Future[None] | None = None
 
     @property
@@ -131,16 +132,19 @@ class ModelRunner:
 
     def plan_call(self, slots: int, needed: int, probe: RequestProbe | None, decodes: bool) -> int:
         """Bounds what one program records, and sizes the cache for up to `needed` pages."""
-        self.chunk, self.recording, scores = self.max_chunk, RecordingLimits(), 0
-        if probe and (size := probe.call.score_bytes):
-            self.chunk, scores = chunk_with_scores(self.limits, size, self.min_chunk, self.chunk)
+        self.chunk_size, self.recording, reserved = self.max_chunk, RecordingLimits(), 0
+        if probe and (score_bytes := probe.call.score_bytes):
+            self.chunk_size, reserved = chunk_with_scores(
+                self.limits, score_bytes, self.min_chunk, self.max_chunk
+            )
         if probe and probe.call.recorded:
-            sizes = probe.call.row_bytes(self.model.dtype), self.chunk
+            sizes = probe.call.row_bytes(self.model.dtype), self.chunk_size
             step_rows = slots * self.tokens_per_step * decodes
             is_summed = probe.call.accumulator is not None
             self.recording = recording_limits(self.limits, *sizes, step_rows, is_summed)
+            reserved += self.recording.bytes
         devices = self.model.options.parallel.devices
-        self._pages = pages_for_call(self.limits, needed, self.recording.bytes + scores, devices)
+        self._pages = pages_for_call(self.limits, needed, reserved, devices)
         return self._pages
 
     def page_table(self, pages: Sequence[Sequence[int]]) -> np.ndarray:
