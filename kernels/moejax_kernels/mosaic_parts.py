@@ -7,30 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
+
+from moejax_kernels import mosaic_builds
 
 Ref = Any  # A Pallas reference to global memory, shared memory, a barrier or an accumulator.
 COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
 )
-_serialize = mosaic_core._run_serde_pass
 
-
-def _serialize_unnumbered(module: ir.Module, **options: Any) -> ir.Module:
-    """JAX numbers the kernels that a process lowers, for their dumps, and hashes the number too.
-
-    No kernel would then equal another, and the compilation cache's keys would depend on the order
-    of a script's calls. Without a number, a kernel gets one when it is compiled.
-    """
-    if "mosaic_gpu.dump_basename" in module.operation.attributes:
-        del module.operation.attributes["mosaic_gpu.dump_basename"]
-    return _serialize(module, **options)
-
-
-mosaic_core._run_serde_pass = _serialize_unnumbered
+mosaic_builds.wrap_lowering()
 
 
 def swizzle(dtype: jax.typing.DTypeLike, line: int = 128) -> tuple[Any, Any]:

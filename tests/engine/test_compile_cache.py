@@ -17,7 +17,7 @@ from jax._src import compilation_cache, config
 import moejax_kernels as kernels
 from moejax.engine.runner import compile_cache
 from moejax.engine.runner.compile_cache import CheckedStore
-from moejax_kernels import Routing, devices, linear, route, triton_builds
+from moejax_kernels import Routing, devices, linear, mosaic_builds, route, triton_builds
 from moejax_kernels.quantization.formats import abstract_quantized
 from tests.support import simulate, tiny
 
@@ -216,3 +216,21 @@ def test_a_mosaic_kernel_lowers_alike_whatever_came_before():
         lowered(experts=False)
         assert lowered(experts=True) == alone
     assert len(alone) == 2
+
+
+@pytest.mark.slow
+def test_a_mosaic_kernel_is_the_same_in_a_program_of_its_own():
+    """Otherwise the threads that compile such programs would save nothing."""
+
+    def configs(traced):
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return re.findall(r'mhlo.backend_config = (\{kernel_hash = ".*", [^"]*?\})', text)
+
+    x, ids = jnp.zeros((256, 256), jnp.bfloat16), jnp.zeros((256, 2), jnp.int32)
+    shapes = [(4, 128, 256)] * 2 + [(4, 256, 128)]
+    weights, alone = [abstract_quantized(shape, "fp8-block") for shape in shapes], []
+    run = jax.jit(lambda weights: kernels.experts(x, ids, ids / 2, *weights, backend="mosaic"))
+    with simulate.launches(90), mosaic_builds.reported_to(alone.append):
+        together = configs(run.trace(weights))
+    assert len(set(together)) == 2
+    assert [configs(trace()) for trace in alone] == [[config] for config in together]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import moejax
+from moejax.engine.runner import program
 from tests.support import drafts
 from tests.support.compiles import prefilled_chunks
 
@@ -55,6 +56,18 @@ def test_200_ragged_prompts_with_preemption(rng, monkeypatch):
         outs = lm.generate(prompts, max_new_tokens=200, temperature=1.0)
         assert sum(prefilled) > sum(map(len, prompts))  # Some were prefilled again.
         assert_follows_its_own_prompt(lm, prompts, outs)
+
+
+def test_a_layers_mosaic_kernels_compile_in_other_threads(monkeypatch):
+    """Nothing else would show a failure, since the layer's program would compile them itself."""
+    started, submit = [], program._COMPILERS.submit
+    monkeypatch.setattr(program._COMPILERS, "submit", lambda work: started.append(submit(work)))
+    jax.clear_caches()
+    with load() as lm:
+        lm.logits([1, 2, 3])
+    texts = [compiled.result().as_text() for compiled in started]
+    # q, k and v alike, attention, o, and the experts' two GEMMs.
+    assert [text.count('custom_call_target="mosaic_gpu') for text in texts] == [1] * 6
 
 
 def test_a_draft(rng, tmp_path):

@@ -15,12 +15,12 @@ from moejax.engine.runner import compile_cache, spmd
 from moejax.engine.runner.flat_model import FlatModel, UserCode
 from moejax.utils import progress
 from moejax.utils.fingerprint import fingerprint
-from moejax_kernels import triton_builds
+from moejax_kernels import mosaic_builds, triton_builds
 from moejax_models.user_code import writes_refused
 
 Describe = Callable[..., str]  # Names a program, given its arguments by name.
 OnTrace = Callable[["Program", str, jax.stages.Traced], object]
-_COMPILERS = ThreadPoolExecutor(4, "moejax-compiler")  # XLA compiles without Python's lock.
+_COMPILERS = ThreadPoolExecutor(8, "moejax-compiler")  # XLA compiles without Python's lock.
 
 
 class _Thread(threading.local):
@@ -80,7 +80,8 @@ class Program:
                 return traced.out_info
             if self._compiling:
                 self._wait_for(self._name(args))
-            return self.jitted(*args)
+            with mosaic_builds.reported_to(_start_compiling_kernel):
+                return self.jitted(*args)
         finally:
             _THREAD.notice = None
             notice.stop()
@@ -88,7 +89,8 @@ class Program:
     def start_compiling(self, name: str, traced: jax.stages.Traced) -> None:
         """Lowers a trace of this program, and compiles it in another thread."""
         if all(traced.jaxpr is not one.jaxpr for one in self._compiling):
-            done = _COMPILERS.submit(compile_cache.enabled()(traced.lower().compile))
+            with mosaic_builds.reported_to(_start_compiling_kernel):
+                done = _COMPILERS.submit(compile_cache.enabled()(traced.lower().compile))
             notice = _THREAD.notice or progress.Notice()
             self._compiling.append(new := _Compiling(name, traced.jaxpr, done, notice))
             done.add_done_callback(lambda _: self._compiling.remove(new))
@@ -131,6 +133,12 @@ class Program:
         specs = [spmd.PER_DEVICE if name == "cache" else spmd.spec_of(arg) for name, arg in named]
         results = spmd.PER_DEVICE, spmd.REPLICATED
         return spmd.on_mesh(model.mesh, on_one_device, specs, results)(*args)
+
+
+def _start_compiling_kernel(trace: Callable[[], jax.stages.Traced]) -> None:
+    """If this fails, so will the program that holds the kernel, which then says why."""
+    if jax.process_count() == 1:  # Several must compile their programs in the same order.
+        _COMPILERS.submit(compile_cache.enabled()(lambda: trace().lower().compile()))
 
 
 def program(
