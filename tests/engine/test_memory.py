@@ -152,6 +152,30 @@ def test_a_chunk_that_scores_have_shortened_records_the_same(monkeypatch):
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "recorded_rows", "want"),
+    [(3, None, 64), (64, None, 64), (65, None, 256), (3, 32, 32), (3, 4, 16), (65, 32, 128)],
+)
+def test_a_chunk_has_a_usual_size_unless_its_recording_would_not_fit(
+    monkeypatch, tokens, recorded_rows, want
+):
+    lm, sizes = tiny.load(), []
+    record, prompt = moejax.Record(hidden=[1], positions=-1), [n % 50 for n in range(tokens)]
+    unpadded, real = lm.trace(prompt, record), model_runner.prefill
+
+    def prefill(model, cache, tokens, *rest):
+        sizes.append(len(tokens))
+        return real(model, cache, tokens, *rest)
+
+    monkeypatch.setattr(model_runner, "prefill", prefill)
+    monkeypatch.setattr(lm.loaded.engine.runner, "usual_chunks", (64, 256))
+    if recorded_rows:
+        recording = limits.RecordingLimits(recorded_rows)
+        monkeypatch.setattr(model_runner, "recording_limits", lambda *_: recording)
+    np.testing.assert_allclose(lm.trace(prompt, record).hidden[1], unpadded.hidden[1], atol=1e-4)
+    assert sizes == [want]
+
+
 def test_a_short_prompt_does_not_bring_its_chunks_padding_to_the_host(monkeypatch):
     lm, record, copied = tiny.load(), moejax.Record(hidden="all"), []
     prompts = [list(range(30)), [7, 8, 9]]

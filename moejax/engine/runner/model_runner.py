@@ -17,6 +17,7 @@ from moejax.engine.runner.inputs import IDLE, SlotState, Span, decode_inputs, pa
 from moejax.engine.runner.limits import (
     MAX_DECODE_STEPS,
     PREFILL_CHUNK,
+    USUAL_CHUNKS,
     Limits,
     RecordingLimits,
     chunk_with_scores,
@@ -68,7 +69,8 @@ class ModelRunner:
     """Allocates the cache on first use, or for each call: see `Limits`.
 
     Attributes:
-        min_chunk, max_chunk: the range of a prefill step's padded number of tokens.
+        min_chunk, max_chunk: the range of a prefill step's tokens, padded to a power of two.
+        usual_chunks: the only sizes that an accelerator uses, unless probes shorten the chunks.
         short_decode, long_decode: the steps between two visits to the host, when it does and when
             it does not have anything to do.
         tokens_per_step: the most tokens that a slot generates in one step.
@@ -86,6 +88,7 @@ class ModelRunner:
         # A CPU pays for padding and takes long over a step; an accelerator pays for each visit.
         on_cpu = jax.default_backend() == "cpu"
         self.min_chunk, self.max_chunk = (16, 512) if on_cpu else (512, PREFILL_CHUNK)
+        self.usual_chunks = () if on_cpu else USUAL_CHUNKS
         self.short_decode, self.long_decode = (1, 16) if on_cpu else (8, MAX_DECODE_STEPS)
         self._flatten: Flattener | None = Flattener(model)
         # These are weak, so that the weights of a module that the user replaces are freed.
@@ -233,7 +236,7 @@ class ModelRunner:
         """
         slots, idle = len(spans), self.limits.max_batch - len(spans)
         spans, table = [*spans, *[IDLE] * idle], np.pad(table, ((0, idle), (0, 0)))
-        tokens, batch = inputs.prefill_inputs(spans, table, self.min_chunk)
+        tokens, batch = inputs.prefill_inputs(spans, table, self._least_size(spans))
         windows = [
             SlotWindow(span.probe, span.position, row, len(span.tokens))
             for span, row in zip(spans, batch.starts.tolist(), strict=False)
@@ -241,6 +244,12 @@ class ModelRunner:
         rows = min(self._recorded_rows(windows[:slots]), self.recording.rows)
         probes = batch_probes(windows, len(tokens), rows if rows < len(tokens) else 0)
         return windows[:slots], tokens, batch, spans, self._with_defaults(probes)
+
+    def _least_size(self, spans: Sequence[Span]) -> int:
+        """Pads a chunk to a usual size, unless the call's probes leave no memory for that."""
+        count = sum(len(span.tokens) for span in spans)
+        usual = next((size for size in self.usual_chunks if size >= count), 0)
+        return max(min(usual, self.chunk_size, self.recording.rows), self.min_chunk)
 
     def _recorded_rows(self, windows: Sequence[SlotWindow]) -> int:
         """The rows to pack a chunk's recording into. Each number is compiled, so there are few."""
