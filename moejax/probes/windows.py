@@ -13,6 +13,7 @@ from moejax.probes.request_probe import RequestProbe
 from moejax_models.config import ModelConfig, expert_layers
 
 ROUTES = "moe.experts", "moe.weights"
+_APPENDERS = ThreadPoolExecutor(4, "moejax-rows")  # Copying to new memory is mostly page faults.
 
 
 class SlotWindow(NamedTuple):
@@ -88,10 +89,19 @@ def distribute_rows(slots: Sequence[SlotWindow], buffers: Buffers, is_packed: bo
     buffers, packed_rows = jax.device_get(buffers), 0
     if accumulator := filled[0][1].call.accumulator:
         return accumulator.add(buffers[SUMS])
+    copies = []
     for slot, probe, offsets in filled:
         rows = packed_rows + np.arange(len(offsets)) if is_packed else slot.place + offsets
-        probe.append(slot.position + offsets, rows, buffers)
+        copies.append(_APPENDERS.submit(probe.append, slot.position + offsets, rows, buffers))
         packed_rows += len(offsets)
+    for copy in copies:
+        copy.result()
+
+
+def _in_pinned_memory(array: jax.Array) -> jax.Array:
+    """A GPU copies to pinned memory ten times as fast. JAX keeps that memory for later copies."""
+    local = array.addressable_data(0)
+    return jax.device_put(local, local.sharding.with_memory_kind("pinned_host"))
 
 
 class RowCopier:
@@ -104,7 +114,8 @@ class RowCopier:
         """Waits for the last buffers first, so that the device holds at most two sets."""
         self.wait()
         if any(slot.probe and slot.probe.call.recorded for slot in slots):
-            self._copying.append(self._thread.submit(distribute_rows, slots, buffers, False))
+            pinned = jax.tree.map(_in_pinned_memory, buffers)
+            self._copying.append(self._thread.submit(distribute_rows, slots, pinned, False))
 
     def wait(self) -> None:
         while self._copying:
