@@ -24,11 +24,16 @@ from moejax_kernels import RaggedBatch
 from moejax_models.cache import Cache, with_state_copied
 from moejax_models.decoder import Decoder
 
-# In a step's CUDA graph, a kernel waits only for those that touch its buffers, so a shared expert
-# runs beside the routed ones. While it is profiled, XLA would by default run without the graph.
+# With WHILE added to XLA's defaults, the whole loop is one CUDA graph, and no step waits for the
+# host. In the graph, a kernel waits only for those that touch its buffers, so a shared expert runs
+# beside the routed ones. While it is profiled, XLA would by default run without the graph.
+_IN_GRAPH = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
 DECODE_OPTIONS = {
+    "xla_gpu_enable_command_buffer": _IN_GRAPH,
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
     "xla_enable_command_buffers_during_profiling": True,
+    # When the cache fills the memory, XLA would compute RoPE's angles again in every layer.
+    "xla_disable_hlo_passes": "rematerialization",
 }
 
 
