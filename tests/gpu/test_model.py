@@ -127,9 +127,8 @@ def test_the_loop_copies_neither_cache_nor_weights(batch):
     cache = jax.eval_shape(lambda: model.empty_cache(4096))
     slots, sampling, stops = decode_inputs([None] * batch, 151936)
     flat, table = FlatModel.of(model), np.zeros((batch, 16), np.int32)
-    program = programs.decode.jitted.lower(
-        flat, cache, slots, table, sampling, stops, np.int32(1)
-    ).compile({"xla_gpu_enable_triton_gemm": True})  # As by default. Without, the head is upcast.
+    loop = programs.decode.jitted.lower(flat, cache, slots, table, sampling, stops, np.int32(1))
+    program = loop.compile()
     memory = program.memory_analysis()
     assert memory.alias_size_in_bytes == size_in_bytes(cache)
     # The scratch is what sampling takes. At batch 1 that is less than the query matrix.
@@ -148,7 +147,7 @@ def test_the_loop_does_not_copy_the_recurrent_states():
     slots, sampling, stops = decode_inputs([None], model.config.vocab_size)
     inputs = slots, np.zeros((1, 16), np.int32), sampling, stops, np.int32(1)
     program = programs.decode.jitted.lower(FlatModel.of(model), cache, *inputs)
-    memory = program.compile({"xla_gpu_enable_triton_gemm": True}).memory_analysis()
+    memory = program.compile().memory_analysis()
     assert memory.alias_size_in_bytes == size_in_bytes(cache)
     assert memory.temp_size_in_bytes < size_in_bytes(cache[0].memory)
 

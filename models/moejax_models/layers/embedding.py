@@ -16,7 +16,14 @@ def _logits_autodiff(x: jax.Array, table: jax.Array) -> jax.Array:
     return narrow_matmul(x, table, table.dtype).astype(jnp.float32)
 
 
-_logits = differentiable(matmul, _logits_autodiff, has_vmap=True)
+def _logits_forward(x: jax.Array, table: jax.Array) -> jax.Array:
+    """For a lone row, XLA on a GPU may first write the whole table out in float32."""
+    if len(x) == 1 and jax.default_backend() == "gpu":
+        return matmul(jnp.pad(x, ((0, 1), (0, 0))), table)[:1]
+    return matmul(x, table)
+
+
+_logits = differentiable(_logits_forward, _logits_autodiff, has_vmap=True)
 
 
 class Embedding(nnx.Module):
