@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from moejax.probes.accumulation import Reduction
 from moejax.probes.edits import CallEdits, RowEdits, edits_of_rows
@@ -138,7 +139,7 @@ class BatchProbes:
 
         def inside(layer: int) -> LayerProbes:
             def own(array: Any, rows: dict[int, int]) -> Any:
-                return None if array is None or layer not in rows else array[:, rows[layer]]
+                return None if array is None or layer not in rows else _column(array, rows[layer])
 
             edited = sorted(self.edits.names_in(layer) - _OUTSIDE_LAYERS)
             edits: Any = {name: self.edits.at(Point(layer, name)) for name in edited}
@@ -181,6 +182,14 @@ class BatchProbes:
             is_packed = self.max_rows and name != "attention.pattern"
             kept[name] = gather_rows(value, rows.wanted) if is_packed else value
         return kept
+
+
+def _column(array: Any, index: int) -> Any:
+    """`array[:, index]`. Were the index static, XLA would compile a kernel for every layer's."""
+    if isinstance(array, jax.core.Tracer):
+        hidden = lax.optimization_barrier(jnp.int32(index))
+        return lax.dynamic_index_in_dim(array, hidden, 1, False, allow_negative_indices=False)
+    return array[:, index]
 
 
 @jax.jit
