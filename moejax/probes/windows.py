@@ -13,6 +13,7 @@ from moejax.probes.request_probe import RequestProbe
 from moejax_models.config import ModelConfig, expert_layers
 
 ROUTES = "moe.experts", "moe.weights"
+_MAX_PINNED_BYTES = 2**27  # JAX never gives pinned memory back.
 _APPENDERS = ThreadPoolExecutor(4, "moejax-rows")  # Copying to new memory is mostly page faults.
 
 
@@ -99,7 +100,9 @@ def distribute_rows(slots: Sequence[SlotWindow], buffers: Buffers, is_packed: bo
 
 
 def _in_pinned_memory(array: jax.Array) -> jax.Array:
-    """A GPU copies to pinned memory ten times as fast. JAX keeps that memory for later copies."""
+    """A GPU copies to pinned memory ten times as fast. A large array is left where it is."""
+    if array.nbytes > _MAX_PINNED_BYTES:
+        return array
     local = array.addressable_data(0)
     return jax.device_put(local, local.sharding.with_memory_kind("pinned_host"))
 

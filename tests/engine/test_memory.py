@@ -10,6 +10,7 @@ import moejax
 from moejax.engine.runner import limits, model_runner
 from moejax.loading import memory_plan
 from moejax.loading.options import LoadOptions
+from moejax.probes import windows
 from moejax.utils import memory
 from moejax_kernels import devices
 from moejax_models import presets
@@ -181,9 +182,9 @@ def test_a_short_prompt_does_not_bring_its_chunks_padding_to_the_host(monkeypatc
     prompts = [list(range(30)), [7, 8, 9]]
     want = lm.trace(prompts, record)
 
-    def distribute_rows(windows, buffers, is_packed):
+    def distribute_rows(slots, buffers, is_packed):
         copied.append(len(buffers["input"]))
-        original(windows, buffers, is_packed)
+        original(slots, buffers, is_packed)
 
     original = model_runner.distribute_rows
     monkeypatch.setattr(model_runner, "distribute_rows", distribute_rows)
@@ -192,3 +193,19 @@ def test_a_short_prompt_does_not_bring_its_chunks_padding_to_the_host(monkeypatc
         for layer, hidden in own.hidden.items():
             np.testing.assert_allclose(got.hidden[layer], hidden, rtol=1e-4, atol=1e-4)
     assert copied == [64]
+
+
+@pytest.mark.parametrize(("limit", "kind"), [(2**27, "pinned_host"), (16, "device")])
+def test_only_a_small_recording_takes_pinned_memory(monkeypatch, limit, kind):
+    lm, record, kinds = tiny.load(), moejax.Record(hidden=[1]), set()
+
+    def distribute_rows(slots, buffers, is_packed, real=windows.distribute_rows):
+        kinds.add(buffers["input"].sharding.memory_kind)
+        real(slots, buffers, is_packed)
+
+    monkeypatch.setattr(windows, "distribute_rows", distribute_rows)
+    monkeypatch.setattr(windows, "_MAX_PINNED_BYTES", limit)
+    out = lm.generate([1, 2, 3], max_new_tokens=4, ignore_eos=True, record=record)
+    want = lm.trace([1, 2, 3, *out.token_ids[:-1]], record)
+    np.testing.assert_allclose(out.trace.hidden[1], want.hidden[1], atol=1e-4)
+    assert kinds == {kind}
