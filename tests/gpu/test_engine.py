@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import moejax
 from moejax.engine.runner import program
@@ -68,6 +69,27 @@ def test_a_layers_mosaic_kernels_compile_in_other_threads(monkeypatch):
     texts = [compiled.result().as_text() for compiled in started]
     # q, k and v alike, attention, o, and the experts' two GEMMs.
     assert [text.count('custom_call_target="mosaic_gpu') for text in texts] == [1] * 6
+
+
+def test_a_modules_callback_runs_at_every_step():
+    """Recorded into the loop's CUDA graph, it would run only once."""
+    rows = []
+
+    class Reporting(nnx.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __call__(self, x):
+            jax.debug.callback(lambda x: rows.append(len(x)), x)
+            return self.inner(x)
+
+    with load() as lm:
+        moe = lm.model.layers[0].moe
+        moe.router = Reporting(moe.router)
+        for _ in range(3):  # XLA may run a program plainly before it records a graph.
+            lm.generate([1, 2, 3], max_new_tokens=6)
+    jax.effects_barrier()
+    assert rows.count(1) == 3 * 5
 
 
 def test_a_draft(rng, tmp_path):

@@ -158,6 +158,7 @@ def test_the_loop_does_not_copy_the_recurrent_states():
         ("qwen3-30b-a3b", {"layers": 2, "quantize": "fp8-block"}),
         ("mistral-large-3", {"layers": 4, "quantize": "fp8-block"}),
         ("qwen3.5-35b-a3b", {"layers": 4, "quantize": "fp8-block"}),
+        ("deepseek-v3.2", {"layers": 2, "quantize": "fp8-block", "top_blocks": 128}),
         ("gpt-oss-20b", {"quantize": "mxfp4", "exclude": "attention"}),  # Whole, as published.
     ],
 )
