@@ -57,7 +57,11 @@ def models(rows):
 
 
 def probes(rows):
-    return pivot(rows, {"Flag": code("flag")}, lambda r: f"Batch {r['batch']}", count("added_us"))
+    def cell(row):
+        added = row["added_us"]
+        return f"{added:,.0f} ({added / (row['us'] - added):.1%})"
+
+    return pivot(rows, {"Flag": code("flag")}, lambda row: f"Batch {row['batch']}", cell)
 
 
 def layers(rows):
