@@ -185,10 +185,10 @@ class BatchProbes:
 
 
 def _column(array: Any, index: int) -> Any:
-    """`array[:, index]`. Were the index static, XLA would compile a kernel for every layer's."""
+    """`array[:, index]`. With a static index, XLA would compile a kernel for each layer."""
     if isinstance(array, jax.core.Tracer):
-        hidden = lax.optimization_barrier(jnp.int32(index))
-        return lax.dynamic_index_in_dim(array, hidden, 1, False, allow_negative_indices=False)
+        dynamic = lax.optimization_barrier(jnp.int32(index))
+        return lax.dynamic_index_in_dim(array, dynamic, 1, False, allow_negative_indices=False)
     return array[:, index]
 
 

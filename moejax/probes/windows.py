@@ -14,7 +14,7 @@ from moejax_models.config import ModelConfig, expert_layers
 
 ROUTES = "moe.experts", "moe.weights"
 _MAX_PINNED_BYTES = 2**27  # JAX never gives pinned memory back.
-_APPENDERS = ThreadPoolExecutor(4, "moejax-rows")  # Copying to new memory is mostly page faults.
+_COPY_POOL = ThreadPoolExecutor(4, "moejax-rows")  # Copying to new memory is mostly page faults.
 
 
 class SlotWindow(NamedTuple):
@@ -93,7 +93,7 @@ def distribute_rows(slots: Sequence[SlotWindow], buffers: Buffers, is_packed: bo
     copies = []
     for slot, probe, offsets in filled:
         rows = packed_rows + np.arange(len(offsets)) if is_packed else slot.place + offsets
-        copies.append(_APPENDERS.submit(probe.append, slot.position + offsets, rows, buffers))
+        copies.append(_COPY_POOL.submit(probe.append, slot.position + offsets, rows, buffers))
         packed_rows += len(offsets)
     for copy in copies:
         copy.result()

@@ -157,7 +157,7 @@ def test_a_chunk_that_scores_have_shortened_records_the_same(monkeypatch):
     ("tokens", "recorded_rows", "want"),
     [(3, None, 64), (64, None, 64), (65, None, 256), (3, 32, 32), (3, 4, 16), (65, 32, 128)],
 )
-def test_a_chunk_has_a_usual_size_unless_its_recording_would_not_fit(
+def test_a_chunk_is_padded_to_its_bucket_unless_its_recording_would_not_fit(
     monkeypatch, tokens, recorded_rows, want
 ):
     lm, sizes = tiny.load(), []
@@ -169,7 +169,7 @@ def test_a_chunk_has_a_usual_size_unless_its_recording_would_not_fit(
         return real(model, cache, tokens, *rest)
 
     monkeypatch.setattr(model_runner, "prefill", prefill)
-    monkeypatch.setattr(lm.loaded.engine.runner, "usual_chunks", (64, 256))
+    monkeypatch.setattr(lm.loaded.engine.runner, "chunk_buckets", (64, 256))
     if recorded_rows:
         recording = limits.RecordingLimits(recorded_rows)
         monkeypatch.setattr(model_runner, "recording_limits", lambda *_: recording)
@@ -188,7 +188,7 @@ def test_a_short_prompt_does_not_bring_its_chunks_padding_to_the_host(monkeypatc
 
     original = model_runner.distribute_rows
     monkeypatch.setattr(model_runner, "distribute_rows", distribute_rows)
-    monkeypatch.setattr(lm.loaded.engine.runner, "min_chunk", 512)  # As on a GPU.
+    monkeypatch.setattr(lm.loaded.engine.runner, "min_chunk", 512)  # Much padding, as on a GPU.
     for got, own in zip(lm.trace(prompts, record), want, strict=True):
         for layer, hidden in own.hidden.items():
             np.testing.assert_allclose(got.hidden[layer], hidden, rtol=1e-4, atol=1e-4)

@@ -17,7 +17,10 @@ def _logits_autodiff(x: jax.Array, table: jax.Array) -> jax.Array:
 
 
 def _logits_forward(x: jax.Array, table: jax.Array) -> jax.Array:
-    """For a lone row, XLA on a GPU may first write the whole table out in float32."""
+    """Pads a single row, for which XLA on a GPU may first write the whole table out in float32.
+
+    `matmul` does not do this on a GPU, because padding slows down the smaller projections.
+    """
     if len(x) == 1 and jax.default_backend() == "gpu":
         return matmul(jnp.pad(x, ((0, 1), (0, 0))), table)[:1]
     return matmul(x, table)

@@ -13,7 +13,7 @@ from moejax.engine.runner.limits import LOGIT_ROWS
 from moejax.probes.capture import gather_rows
 from moejax.probes.edits import RowEdits
 
-_MIN_ROWS = 16
+_MIN_ROWS = 16  # The smallest batch of rows that the head is compiled for.
 
 
 class Chunk(NamedTuple):
@@ -42,9 +42,9 @@ class Chunk(NamedTuple):
     ) -> tuple[list[float], list[bool]]:
         """Each token's log-probability after its row, and whether it is the argmax."""
         logprobs, greedy = np.empty(len(rows), np.float32), np.empty(len(rows), bool)
-        # Each number of rows is compiled for, and an accelerator takes as long over few as many.
-        least = _MIN_ROWS if jax.default_backend() == "cpu" else LOGIT_ROWS
-        for part, some in _in_batches(rows, least):
+        # Padding is cheap on an accelerator, so there one compiled size serves every batch.
+        min_rows = _MIN_ROWS if jax.default_backend() == "cpu" else LOGIT_ROWS
+        for part, some in _in_batches(rows, min_rows):
             targets = np.resize(tokens[part], len(some))
             results = programs.token_logprobs(self.model.whole, *self._gather(some), targets)
             logprobs[part], greedy[part] = (a[: len(rows[part])] for a in jax.device_get(results))
@@ -74,8 +74,8 @@ def _in_host_array(
     return out
 
 
-def _in_batches(rows: np.ndarray, least: int = _MIN_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
+def _in_batches(rows: np.ndarray, min_rows: int = _MIN_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
     """Slices of at most LOGIT_ROWS of `rows`, each with its rows padded to a power of two."""
     for first in range(0, len(rows), LOGIT_ROWS):
         part = slice(first, first + LOGIT_ROWS)
-        yield part, np.resize(rows[part], bucket(len(rows[part]), least))
+        yield part, np.resize(rows[part], bucket(len(rows[part]), min_rows))

@@ -10,9 +10,9 @@ from moejax_kernels.powers import previous_power_of_2
 from moejax_models.cache import pages_for
 
 PREFILL_CHUNK = 8192  # The most tokens in one prefill step on an accelerator.
-# The usual sizes of a step there. Each takes seconds to compile, while padding costs little: it
-# skips attention and the experts, and below these sizes the GPU would mostly wait for the host.
-USUAL_CHUNKS = 2048, PREFILL_CHUNK
+# The sizes that a step is padded to there. They are few because each takes seconds to compile,
+# while padding costs little: attention and the experts skip it.
+CHUNK_BUCKETS = 2048, PREFILL_CHUNK
 MAX_DECODE_STEPS = 128  # The most steps in one call of the decode loop.
 LOGIT_ROWS = 256  # The most rows of logits that the device holds at once.
 # The fractions of the free memory that the cache and scratch may take, when a model is loaded and

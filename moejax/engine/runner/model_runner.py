@@ -15,9 +15,9 @@ from moejax.engine.runner.flat_model import Flattener
 from moejax.engine.runner.head import Chunk
 from moejax.engine.runner.inputs import IDLE, SlotState, Span, decode_inputs, padded
 from moejax.engine.runner.limits import (
+    CHUNK_BUCKETS,
     MAX_DECODE_STEPS,
     PREFILL_CHUNK,
-    USUAL_CHUNKS,
     Limits,
     RecordingLimits,
     chunk_with_scores,
@@ -70,7 +70,7 @@ class ModelRunner:
 
     Attributes:
         min_chunk, max_chunk: the range of a prefill step's tokens, padded to a power of two.
-        usual_chunks: the only sizes that an accelerator uses, unless probes shorten the chunks.
+        chunk_buckets: the sizes that an accelerator pads to, unless probes shorten the chunks.
         short_decode, long_decode: the steps between two visits to the host, when it does and when
             it does not have anything to do.
         tokens_per_step: the most tokens that a slot generates in one step.
@@ -88,7 +88,7 @@ class ModelRunner:
         # A CPU pays for padding and takes long over a step; an accelerator pays for each visit.
         on_cpu = jax.default_backend() == "cpu"
         self.min_chunk, self.max_chunk = (16, 512) if on_cpu else (512, PREFILL_CHUNK)
-        self.usual_chunks = () if on_cpu else USUAL_CHUNKS
+        self.chunk_buckets = () if on_cpu else CHUNK_BUCKETS
         self.short_decode, self.long_decode = (1, 16) if on_cpu else (8, MAX_DECODE_STEPS)
         self._flatten: Flattener | None = Flattener(model)
         # These are weak, so that the weights of a module that the user replaces are freed.
@@ -236,7 +236,7 @@ class ModelRunner:
         """
         slots, idle = len(spans), self.limits.max_batch - len(spans)
         spans, table = [*spans, *[IDLE] * idle], np.pad(table, ((0, idle), (0, 0)))
-        tokens, batch = inputs.prefill_inputs(spans, table, self._least_size(spans))
+        tokens, batch = inputs.prefill_inputs(spans, table, self._min_padded_size(spans))
         windows = [
             SlotWindow(span.probe, span.position, row, len(span.tokens))
             for span, row in zip(spans, batch.starts.tolist(), strict=False)
@@ -245,11 +245,11 @@ class ModelRunner:
         probes = batch_probes(windows, len(tokens), rows if rows < len(tokens) else 0)
         return windows[:slots], tokens, batch, spans, self._with_defaults(probes)
 
-    def _least_size(self, spans: Sequence[Span]) -> int:
-        """Pads a chunk to a usual size, unless the call's probes leave no memory for that."""
+    def _min_padded_size(self, spans: Sequence[Span]) -> int:
+        """The chunk's bucket, or a smaller size if the call's probes leave no memory for that."""
         count = sum(len(span.tokens) for span in spans)
-        usual = next((size for size in self.usual_chunks if size >= count), 0)
-        return max(min(usual, self.chunk_size, self.recording.rows), self.min_chunk)
+        bucket = next((size for size in self.chunk_buckets if size >= count), 0)
+        return max(min(bucket, self.chunk_size, self.recording.rows), self.min_chunk)
 
     def _recorded_rows(self, windows: Sequence[SlotWindow]) -> int:
         """The rows to pack a chunk's recording into. Each number is compiled, so there are few."""

@@ -136,8 +136,11 @@ class Program:
 
 
 def _start_compiling_kernel(trace: Callable[[], jax.stages.Traced]) -> None:
-    """If this fails, so will the program that holds the kernel, which then says why."""
-    if jax.process_count() == 1:  # Several must compile their programs in the same order.
+    """Compiles one Mosaic kernel in another thread.
+
+    A failure is ignored, since the program that holds the kernel compiles it again, and says why.
+    """
+    if jax.process_count() == 1:  # The processes of a mesh must compile in the same order.
         _COMPILERS.submit(compile_cache.enabled()(lambda: trace().lower().compile()))
 
 
