@@ -81,15 +81,20 @@ def test_the_checks_launch_every_kernel():
     source = "".join(p.read_text() for p in Path(moejax_kernels.__file__).parent.rglob("*.py"))
     wanted = set(re.findall(r"triton_launch\.call\(\s*(\w+),", source))
     assert len(wanted) > 10
-    with simulate.launches(90) as launched, dispatch.recording() as choices:
+    choices = []
+    with simulate.launches(90) as launched:
         for _, make in cases.cases():
-            case = make(np.random.default_rng(0))
-            jax.eval_shape(lambda *inputs, case=case: case.run(*inputs), *case.inputs)
+            case = make(np.random.default_rng(0))  # Some run `xla` for their expected values.
+            with dispatch.recording() as own:
+                jax.eval_shape(lambda *inputs, case=case: case.run(*inputs), *case.inputs)
+            choices += own
     assert wanted - set(launched) == set()
     on_mosaic = {choice.operation for choice in choices if choice.backend == "mosaic"}
     attention = {"attention", "latent attention", "latent prefill", "sparse attention"}
     attention |= {"sparse latent attention"}
     assert on_mosaic == {"experts", "linear", "block scoring", *attention}
+    # This is the absorbed branch of expanded latent attention, with its bfloat16 weights.
+    assert [choice.operation for choice in choices if choice.backend == "xla"] == ["absorption"]
 
 
 def test_an_unknown_target_is_refused():

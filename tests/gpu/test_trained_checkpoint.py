@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -42,9 +43,11 @@ def command(tmp_path):
 
 
 def test_check_passes_on_the_gpu_kernels(command):
+    """Expanded latent attention also traces its absorbed branch, whose two GEMMs are XLA's."""
     lines = command("check").splitlines()
     assert lines[-1].endswith("checks passed.")
-    assert not [line for line in lines if "xla" in line]
+    (with_xla,) = (line for line in lines if "xla" in line)
+    assert re.match(r"ok +latent attention, expanded +mosaic, xla, triton:", with_xla)
 
 
 def test_generate_continues_as_transformers_does(command, checkpoint, expected):
