@@ -3,14 +3,17 @@
 python benchmarks/loading.py [--layers N] [FOLDER]
 
 Without a FOLDER, it first exports N layers of Qwen3-30B-A3B in block FP8, with seeded weights.
+Another process does that, so that the first load starts each library's use of the GPU.
 Set XLA_PYTHON_CLIENT_PREALLOCATE=false, so that PyTorch has room.
 """
 
 import argparse
 import json
+import multiprocessing
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import safetensors.torch
@@ -35,6 +38,11 @@ QWEN = {
     "rope_theta": 1e6,
     "tie_word_embeddings": False,
 }
+
+
+def export(folder, layers):
+    with moejax.random(QWEN, layers=layers, quantize="fp8-block") as lm:
+        lm.save(folder, format="huggingface")
 
 
 def with_moejax(folder):
@@ -71,6 +79,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         if args.folder is None:
             args.folder = Path(temporary, "qwen")
-            with moejax.random(QWEN, layers=args.layers, quantize="fp8-block") as lm:
-                lm.save(args.folder, format="huggingface")
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                pool.submit(export, args.folder, args.layers).result()
         compare(args.folder)
