@@ -46,11 +46,12 @@ class Anything(dict):
 def test_the_commands_and_flags_of_a_measurement_exist(name, monkeypatch):
     def run(command, **environment):
         words = command.split()
-        if words[0] == "-m":
+        if words[:2] == ["-m", "moejax"]:
             check_flags(words[2:])
         else:
-            assert (store.ROOT / words[0]).exists()
-        return [Anything(op="mla-decode", phase="decode", format="mxfp4", device="card")]
+            assert (store.ROOT / words[-1 if "pytest" in words else 0]).is_file()
+        phases = ["prefill", "decode"] if words[2:4] == ["bench", "model"] else ["decode"]
+        return [Anything(op="mla-decode", phase=p, format="mxfp4", device="card") for p in phases]
 
     monkeypatch.setattr(measurements, "run", run)
     assert MEASUREMENTS[name]()
@@ -78,6 +79,22 @@ def test_a_real_benchmark_becomes_a_table(tmp_path, monkeypatch):
     assert page.startswith("Before.\n<!-- figures: linear -->\n| Weights | 3 |")
     assert f"({row['xla_bfloat16_us'] / row['us']:.2f}) |\n\nHardware: " in page
     assert "Old." not in page
+
+
+def test_a_test_reports_its_row_through_pytest(tmp_path):
+    (tmp_path / "test_one.py").write_text(
+        "from tests.support.figures import report\ndef test_one(): report(us=1.5)"
+    )
+    rows = measurements.run(f"-m pytest -qs {tmp_path}", JAX_PLATFORMS="cpu", PYTEST_ADDOPTS="")
+    assert rows == [{"us": 1.5, "device": "cpu"}]
+
+
+def test_a_measurement_without_rows_keeps_the_stored_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "FOLDER", tmp_path)
+    store.write("idle-slots", [{"us": 1}])
+    with pytest.raises(RuntimeError, match="idle-slots gave no rows"):
+        store.write("idle-slots", [])
+    assert store.read("idle-slots") == [{"us": 1}]
 
 
 def test_a_gpu_figure_is_refused_without_a_gpu():

@@ -31,6 +31,11 @@ def percent(fraction):
     return "" if fraction is None else f"{fraction:.0%}"
 
 
+def relative(error):
+    """Such as "0.0055" or "0.030"."""
+    return f"{error:#.2g}"
+
+
 def device(row):
     """Such as "H100", for "NVIDIA H100 80GB HBM3"."""
     return re.sub(r"^NVIDIA (\S+).*", r"\1", row["device"])

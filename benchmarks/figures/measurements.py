@@ -16,15 +16,20 @@ SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # So that PyTorch ha
 
 
 def run(command, **environment):
-    """The JSON lines that Python prints when it is given these arguments."""
+    """The rows of JSON that Python prints when it is given these arguments."""
     print(f"python {command}", file=sys.stderr)
     arguments = [sys.executable, *command.split()]
-    lines = subprocess.check_output(arguments, cwd=ROOT, env=os.environ | environment, text=True)
-    return list(map(json.loads, lines.splitlines()))
+    text = subprocess.check_output(arguments, cwd=ROOT, env=os.environ | environment, text=True)
+    return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
 
 
 def bench(flags, **environment):
     return run(f"-m moejax bench {flags} --json", **environment)
+
+
+def tested(tests):
+    """The rows that some of the tests in tests/gpu report, if they all pass."""
+    return run(f"-m pytest -qs -m gpu tests/gpu/{tests}")
 
 
 def models():
@@ -70,6 +75,16 @@ def profile():
     return bench("model --profile --batch 1 --new-tokens 32")
 
 
+def short_steps():
+    flags = "model --batch 1 --new-tokens 8 --prompt-tokens"
+    (short, decode), (longer, _) = (bench(f"{flags} {tokens}") for tokens in (20, 2100))
+    return [
+        short | {"step": "A short prompt"},
+        longer | {"step": "A prompt of 2,100 tokens"},
+        decode | {"step": "A token at batch 1, in a call of 8 steps"},
+    ]
+
+
 def shards():
     flags = "--tensor 8 --one-share --batch 1 --batch 32 --new-tokens 64"
     presets = "mistral-large-3", "minimax-m3 --format mxfp8"
@@ -112,6 +127,7 @@ def formats():
         reading = row["weight_mb"] / ceilings["copy_gb_s"]
         computing = row["gflop"] / ceilings["fp8_tflop_s" if in_fp8 else "bf16_tflop_s"]
         row["roofline_share"] = 1e3 * max(reading, computing) / row["us"]
+        row["ceilings"] = ceilings
     return rows
 
 
@@ -138,7 +154,8 @@ def startup(flags="--quantize fp8-block", **environment):
     """The same calls in two processes, of which the first finds the compilation cache empty."""
     model_cache = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
     with tempfile.TemporaryDirectory() as folder:
-        environment |= {"XDG_CACHE_HOME": folder, "HF_HOME": model_cache}
+        environment |= dict.fromkeys(("XDG_CACHE_HOME", "TRITON_CACHE_DIR"), folder)
+        environment["HF_HOME"] = model_cache
         cold, warm = (bench(f"startup {flags}", **environment) for _ in range(2))
     return [row | {"second_s": again["first_s"]} for row, again in zip(cold, warm, strict=True)]
 
@@ -169,6 +186,7 @@ ON_GPU = {
     "probes": probes,
     "layers": layers,
     "profile": profile,
+    "short-steps": short_steps,
     "shards": shards,
     "startup": startup,
     "loading": lambda: run("benchmarks/loading.py", **SHARE_THE_GPU),
@@ -185,5 +203,9 @@ ON_GPU = {
     "linear": linear,
     "gradients": gradients,
     "speculation": lambda: run("benchmarks/speculation.py"),
+    "idle-slots": lambda: tested("test_idle_slots.py"),
+    "million-tokens": lambda: tested("test_long_context.py"),
+    "granite-layer": lambda: tested("test_granite_layer.py"),
+    "logit-errors": lambda: tested("test_logits.py"),
 }
 ON_CPU = {"cpu-startup": cpu_startup, "cpu-generation": cpu_generation}

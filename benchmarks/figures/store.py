@@ -18,4 +18,6 @@ def read(name):
 
 
 def write(name, rows):
+    if not rows:  # Tests that were all skipped succeed, and report nothing.
+        raise RuntimeError(f"{name} gave no rows on this machine, so its stored rows were kept")
     (FOLDER / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

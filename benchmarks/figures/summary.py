@@ -52,9 +52,12 @@ def summary():
     }
     qwen = [row for row in store.read("models") if row["preset"] == "qwen3-30b-a3b"]
     speed = {(row["phase"], row["batch"]): f"{row['tokens_per_s']:,.0f}" for row in qwen}
-    cards = " and an ".join(sorted(set(map(device, rows + qwen))))
+    (first,) = (row for row in store.read("startup") if row["call"] == "generate")
+    cards = " and an ".join(sorted(set(map(device, [*rows, *qwen, first]))))
     return (
         f"On an {cards}, with seeded weights at real sizes:\n\n{table(rows, columns)}\n\n"
         f"All of Qwen3-30B-A3B in block FP8 decodes {speed['decode', 1]} tokens/s at batch 1 and "
-        f"{speed['decode', 64]} at batch 64, and prefills {speed['prefill', 1]} tokens/s."
+        f"{speed['decode', 64]} at batch 64, and prefills {speed['prefill', 1]} tokens/s. "
+        f"Its first call takes {first['first_s']:.0f} seconds, and {first['second_s']:.0f} in a "
+        "later process."
     )

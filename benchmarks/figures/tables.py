@@ -1,8 +1,9 @@
 """Each table of the docs, as a function of the rows of its measurement."""
 
 import statistics
+from collections import defaultdict
 
-from benchmarks.figures.markdown import number, percent, pivot, table
+from benchmarks.figures.markdown import device, number, percent, pivot, relative, table
 from benchmarks.peers.ratios import ratio
 from moejax_models.presets import PRESETS
 
@@ -51,9 +52,16 @@ PHASE = {"Phase": lambda row: row["op"].split("-")[-1].title(), "Batch": count("
 def models(rows):
     """Prefill is bound by arithmetic, so its share of the bandwidth would say nothing."""
     rows = [row if row["phase"] == "decode" else row | {"bandwidth_share": None} for row in rows]
-    return table(
-        rows, MODEL | {"Step": step} | TIME | {"Tokens/s": count("tokens_per_s")} | BANDWIDTH
+    columns = MODEL | {"Step": step} | TIME | {"Tokens/s": count("tokens_per_s")} | BANDWIDTH
+    copies = defaultdict(list)
+    for row in rows:
+        if row["bandwidth_share"]:
+            copies[device(row)].append(row["bytes"] / row["us"] / row["bandwidth_share"] / 1e3)
+    rates = " and ".join(
+        f"{round(statistics.median(own), -1):,.0f} GB/s on the {card}"
+        for card, own in copies.items()
     )
+    return f"{table(rows, columns)}\n\nA copy moves about {rates}."
 
 
 def probes(rows):
@@ -61,7 +69,12 @@ def probes(rows):
         added = row["added_us"]
         return f"{added:,.0f} ({added / (row['us'] - added):.1%})"
 
-    return pivot(rows, {"Flag": code("flag")}, lambda row: f"Batch {row['batch']}", cell)
+    added = pivot(rows, {"Flag": code("flag")}, lambda row: f"Batch {row['batch']}", cell)
+    widest = max((row for row in rows if "expert_spread" in row), key=lambda row: row["batch"])
+    return (
+        f"{added}\n\nAt batch {widest['batch']}, the seeded routes reach "
+        f"{widest['expert_spread']:.2f} times as many experts as uniform ones would."
+    )
 
 
 def layers(rows):
@@ -83,6 +96,11 @@ def profile(rows):
         "Share": lambda row: percent(row["share"]),
     }
     return table(shown, columns)
+
+
+def short_steps(rows):
+    milliseconds = {"Milliseconds": lambda row: number(row["us"] / 1e3)}
+    return table(rows, {"Step": lambda row: row["step"]} | milliseconds)
 
 
 def shards(rows):
@@ -172,6 +190,25 @@ def sparse_attention(rows):
     return table(rows, PHASE | columns)
 
 
+def idle_slots(rows):
+    columns = {
+        "Attention": lambda row: row["attention"].title(),
+        "New tokens": count("tokens"),
+        "Alone": figure("us"),
+        "Beside 127 idle slots": figure("idle_us"),
+    }
+    return table(rows, columns)
+
+
+def million_tokens(rows):
+    columns = {
+        "Seconds": figure("seconds"),
+        "Scratch, GB": lambda row: f"{row['scratch_bytes'] / 1e9:.2f}",
+        "Scratch at 250,000 tokens, GB": lambda row: f"{row['quarter_scratch_bytes'] / 1e9:.2f}",
+    }
+    return table(rows, columns)
+
+
 def token_sparse_attention(rows):
     columns = {
         "Tokens": count("length"),
@@ -209,7 +246,13 @@ def formats(rows):
         return number(row["us"]) + (share and f" ({share})")
 
     labels = {"Shape": code("shape"), "Weights": weights, "Activations": code("activations")}
-    return pivot(rows, labels, count("tokens"), cell)
+    ceilings = rows[0]["ceilings"]
+    return (
+        f"{pivot(rows, labels, count('tokens'), cell)}\n\n"
+        f"The card's copy moved {ceilings['copy_gb_s']:,.0f} GB/s, and its cuBLAS reached "
+        f"{ceilings['bf16_tflop_s']:,.0f} TFLOP/s in bfloat16 and "
+        f"{ceilings['fp8_tflop_s']:,.0f} in FP8."
+    )
 
 
 def linear(rows):
@@ -249,6 +292,31 @@ def speculation(rows):
     )
 
 
+def granite_layer(rows):
+    """Each figure is the worst backend's, on the most tokens."""
+    tokens = max(row["tokens"] for row in rows)
+    mean, worst, fp8 = (
+        max(row[key] for row in rows if row["tokens"] == tokens) for key in ("mean", "worst", "fp8")
+    )
+    return (
+        f"Real Granite's layer 12 in FP8, on {tokens} tokens of its real input, is "
+        f"{relative(mean)} from the reference for the average token and {relative(worst)} for the "
+        f"worst. FP8 itself costs {relative(fp8)}."
+    )
+
+
+def logit_errors(rows):
+    columns = {
+        "Preset": code("preset"),
+        "Layers": lambda row: f"{row['first_layer']} to {row['first_layer'] + 3}",
+        "Weights": lambda row: f"`{row['quantize'] or 'bfloat16'}`",
+        "`activations`": code("activations"),
+        "Prefill": lambda row: relative(row["prefill"]),
+        "Decode": lambda row: relative(row["decode"]),
+    }
+    return table(rows, columns)
+
+
 def cpu_generation(rows):
     def cell(row):
         return f"{number(row['tokens_per_s'])} / {number(row['peer_tokens_per_s'])}"
@@ -261,6 +329,7 @@ TABLES = {
     "probes": probes,
     "layers": layers,
     "profile": profile,
+    "short-steps": short_steps,
     "shards": shards,
     "startup": startup,
     "loading": loading,
@@ -277,6 +346,10 @@ TABLES = {
     "linear": linear,
     "gradients": gradients,
     "speculation": speculation,
+    "idle-slots": idle_slots,
+    "million-tokens": million_tokens,
+    "granite-layer": granite_layer,
+    "logit-errors": logit_errors,
     "cpu-startup": startup,
     "cpu-generation": cpu_generation,
 }

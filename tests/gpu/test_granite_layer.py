@@ -9,6 +9,7 @@ from moejax_kernels.ops.experts import reference
 from moejax_kernels.ops.routing import reference as routing_reference
 from moejax_kernels.quantization.minifloats import FP8
 from tests.support import arrays, granite
+from tests.support.figures import report
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -35,6 +36,7 @@ def test_real_experts(layer, name, tokens):
     # Token by token, since the first one's huge activations would hide all the others.
     errors = [testing.error(*rows) for rows in zip(np.asarray(got), want, strict=True)]
     cost = np.median([testing.error(*r) for r in zip(want, layer["unquantized_out"], strict=False)])
-    print(f"{name}, {tokens}: mean {np.mean(errors):.4f}, worst {max(errors):.4f}; FP8 {cost:.4f}")
-    assert np.mean(errors) < 2 * arrays.FORMATS["fp8-block", "fp8"]
-    assert max(errors) < cost
+    mean, worst = float(np.mean(errors)), float(max(errors))
+    report(backend=name, tokens=tokens, mean=mean, worst=worst, fp8=float(cost))
+    assert mean < 2 * arrays.FORMATS["fp8-block", "fp8"]
+    assert worst < cost

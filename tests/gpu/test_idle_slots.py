@@ -9,13 +9,14 @@ from moejax.bench.inputs import noise
 from moejax.bench.timing import time_us
 from moejax.engine.runner.inputs import IDLE, Span, prefill_inputs
 from moejax_kernels import KVCache, Selection, paged_attention, select_blocks, sparse_attention
+from tests.support.figures import report
 
 pytestmark = pytest.mark.gpu
 
 CONTEXT, PAGES = 32768, 256
 
 
-def minimax_m3(arrays, batch):
+def sparse(arrays, batch):
     q, cache, index_q, index_keys = arrays
     return sparse_attention(q, cache, batch, select_blocks(index_q, index_keys, batch, Selection()))
 
@@ -24,7 +25,7 @@ def dense(arrays, batch):
     return paged_attention(*arrays[:2], batch)
 
 
-@pytest.mark.parametrize(("attend", "tokens"), [(minimax_m3, 8192), (dense, 8192), (dense, 512)])
+@pytest.mark.parametrize(("attend", "tokens"), [(sparse, 8192), (dense, 8192), (dense, 512)])
 def test_idle_slots_cost_little(attend, tokens):
     cache = KVCache(*(noise(seed, (PAGES, 4, 128, 128)) for seed in (0, 1)))
     index = noise(3, (tokens, 4, 128)), noise(4, (PAGES, 1, 128, 128))
@@ -36,5 +37,5 @@ def test_idle_slots_cost_little(attend, tokens):
         return time_us(attend, arrays, [jax.device_put(batch)])
 
     alone, beside = microseconds(0), microseconds(127)
-    print(f"\n{attend.__name__}, T={tokens}: {alone:.0f} us alone, {beside:.0f} beside 127 slots")
+    report(attention=attend.__name__, tokens=tokens, us=round(alone, 1), idle_us=round(beside, 1))
     assert beside <= 1.1 * alone

@@ -9,6 +9,7 @@ import pytest
 import moejax
 from moejax.engine.runner.inputs import Span
 from tests.support.compiles import prefill_scratch
+from tests.support.figures import report
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -40,7 +41,5 @@ def test_a_million_tokens():
     assert again.logprobs[0] == pytest.approx(first.logprobs[-1], abs=0.2)
 
     whole, quarter = scratch_bytes(lm, context), scratch_bytes(lm, context // 4)
-    print(
-        f"\n{seconds:.1f} s; scratch {whole / 1e9:.2f} GB, and {quarter / 1e9:.2f} GB at a quarter"
-    )
+    report(seconds=round(seconds, 2), scratch_bytes=whole, quarter_scratch_bytes=quarter)
     assert whole <= 4 * quarter
