@@ -13,6 +13,8 @@ from benchmarks.peers.ratios import beside
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # So that PyTorch has room.
+# For programs that are not timed, on which XLA need not spend minutes of tuning.
+UNTUNED = {"XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"}
 
 
 def run(command, **environment):
@@ -27,9 +29,9 @@ def bench(flags, **environment):
     return run(f"-m moejax bench {flags} --json", **environment)
 
 
-def tested(tests):
+def tested(tests, **environment):
     """The rows that some of the tests in tests/gpu report, if they all pass."""
-    return run(f"-m pytest -qs -m gpu tests/gpu/{tests}")
+    return run(f"-m pytest -qs -m gpu tests/gpu/{tests}", **environment)
 
 
 def models():
@@ -206,6 +208,6 @@ ON_GPU = {
     "idle-slots": lambda: tested("test_idle_slots.py"),
     "million-tokens": lambda: tested("test_long_context.py"),
     "granite-layer": lambda: tested("test_granite_layer.py"),
-    "logit-errors": lambda: tested("test_logits.py"),
+    "logit-errors": lambda: tested("test_logits.py", **UNTUNED),
 }
 ON_CPU = {"cpu-startup": cpu_startup, "cpu-generation": cpu_generation}
