@@ -12,17 +12,14 @@ MARKED = re.compile(r"<!-- figures: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
 def block(name):
-    """A table, with its hardware, its command and its rows' notes."""
+    """A table, with its hardware and its command."""
     if name == "summary":
         return summary()
     command, rows = f"`python -m benchmarks.figures take {name}`", store.read(name)
     if not rows:
         return f"This has not been measured. The command is {command}."
     hardware = " and ".join(dict.fromkeys(map(device, rows)))
-    notes = dict.fromkeys(row["note"] for row in rows if "note" in row)
-    return f"{TABLES[name](rows)}\n\n" + " ".join(
-        [f"Hardware: {hardware}. Command: {command}.", *notes]
-    )
+    return f"{TABLES[name](rows)}\n\nHardware: {hardware}. Command: {command}."
 
 
 def filled(text):

@@ -63,7 +63,8 @@ def sparse_attention():
                 panel.plot(tokens, [row[key] for row in rows], "o-", color=colour, label=label)
         panel.set_xscale("log", base=2)
         panel.set_xticks(tokens, [f"{count // 1024}K" for count in tokens])
-        panel.set(**{"yscale": "log"} if phase == "prefill" else {"ylim": (0, None)})
+        top = 1.1 * panel.dataLim.ymax
+        panel.set(**{"yscale": "log"} if phase == "prefill" else {"ylim": (0, top)})
         panel.set(title=f"{phase.title()}, batch {batch}", xlabel="Tokens of context")
         panel.grid(alpha=0.3)
     panels[0].set_ylabel(f"Microseconds on an {device(every[0])}")

@@ -1,8 +1,4 @@
-"""The stored rows: a file of JSON lines for each measurement.
-
-Every row names its `device`. A `note` on a row is printed under its table, until the measurement
-is taken again.
-"""
+"""The stored rows: a file of JSON lines for each measurement. Every row names its `device`."""
 
 import json
 from pathlib import Path

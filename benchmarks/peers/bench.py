@@ -69,7 +69,7 @@ def time_us(calls, replays=9):
     """Median time of one call; the calls rotate over different data so that L2 stays cold.
 
     A replay lasts as long as one of moejax's timed runs. In a shorter burst the card stays below
-    its power limit, and a kernel that is bound by arithmetic runs up to 15% faster.
+    its power limit, and a kernel that is bound by arithmetic runs faster.
     """
     for call in calls:
         call()
