@@ -10,7 +10,6 @@ import argparse
 import dataclasses
 import functools
 import json
-import statistics
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from jax import lax
 from moejax import Parallel
 from moejax.bench.inputs import noise
 from moejax.bench.single_shard import first_shard
-from moejax.bench.timing import seconds
+from moejax.bench.timing import seconds, seconds_per_round
 from moejax.loading.abstract_model import AbstractModel
 from moejax.loading.loader import random_reader
 from moejax.utils.memory import device_name
@@ -94,8 +93,8 @@ def time_us(call, cache, tokens):
         return outs
 
     run(1)
-    gaps = [seconds(lambda: run(1 + flags.rounds)) - seconds(lambda: run(1)) for _ in range(3)]
-    return statistics.median(gaps) / flags.rounds / CALLS * 1e6
+    took = seconds_per_round(lambda rounds: seconds(lambda: run(rounds)), flags.rounds, runs=3)
+    return took / CALLS * 1e6
 
 
 def layer(number, models, x, cache, batch):

@@ -1,7 +1,6 @@
 """Times the convolution and the delta rule of one recurrent layer, at Qwen3.5's sizes."""
 
 import functools
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax import lax
 
 from moejax.bench import Row
 from moejax.bench.inputs import noise, shuffled_batches
-from moejax.bench.timing import copy_bandwidth, seconds
+from moejax.bench.timing import copy_bandwidth, seconds, seconds_per_round
 from moejax.utils import memory
 from moejax.utils.arguments import check_positive
 from moejax_kernels import RaggedBatch, causal_conv, gated_delta_rule
@@ -72,10 +71,9 @@ def _measure(config: DeltaNetConfig, count: int, new: int, backend: str) -> tupl
         return (carry := repeat(rounds, inputs, carry))
 
     advance(1)
-    # The difference of two runs is free of the cost of starting one.
-    times = [seconds(lambda: advance(5)) - seconds(lambda: advance(1)) for _ in range(5)]
+    took = seconds_per_round(lambda rounds: seconds(lambda: advance(rounds)), 4)
     moved = size_in_bytes([qkv, carry[1]]) + 2 * size_in_bytes(carry[0][0])
-    return statistics.median(times) / 4 / layers * 1e6, moved
+    return took / layers * 1e6, moved
 
 
 def _layer(

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_SECONDS = 0.02  # The length of one timed run.
+# The length of one timed run. On a CPU it must outlast the delays that other programs cause.
+_SECONDS, _CPU_SECONDS = 0.02, 0.2
 # On a GPU each round waits about 30 us for the host, so short calls go many to a round.
 _ROUND_US, _MAX_CALLS = 10_000, 128
 
@@ -20,6 +21,16 @@ def seconds(run: Callable[[], Any]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(run())
     return time.perf_counter() - start
+
+
+def seconds_per_round(timed: Callable[[int], float], rounds: int, runs: int = 5) -> float:
+    """The median time of one round of a loop, of which `timed(n)` gives the seconds of n rounds.
+
+    It is the difference of a long run and a short one, which is free of the cost of starting.
+    """
+    gap = statistics.median(timed(1 + rounds) - timed(1) for _ in range(runs))
+    # If delays have hidden the extra rounds, more are needed.
+    return gap / rounds if gap > 0 else seconds_per_round(timed, 2 * rounds, runs)
 
 
 def repeated(function: Callable[..., Any]) -> Any:
@@ -67,10 +78,8 @@ class Rounds:
 
     def time_us(self) -> float:
         """The median time of a call in microseconds."""
-        rounds = self._rounds_in(_SECONDS)
-        # The difference of two runs is free of the cost of starting one.
-        times = [self._seconds(1 + rounds) - self._seconds(1) for _ in range(5)]
-        return statistics.median(times) / rounds / len(self.results) * 1e6
+        rounds = self._rounds_in(_CPU_SECONDS if jax.default_backend() == "cpu" else _SECONDS)
+        return seconds_per_round(self._seconds, rounds) / len(self.results) * 1e6
 
     def least_us(self) -> float:
         """A quick time to rank candidates by: the best of a few short runs, with their start."""
