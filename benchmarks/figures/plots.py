@@ -26,8 +26,7 @@ def experts():
         inputs = ", FP8 inputs" * (row["activations"] == "fp8")
         return f"{row['shape']}, {weights(row)}{inputs}".replace("`", "")
 
-    layers = store.read("experts")
-    formats = [row for row in store.read("formats") if "roofline_share" in row]
+    layers, formats = store.read("experts"), store.read("formats")
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
     for shape, rows in grouped(layers, lambda row: row["shape"]):

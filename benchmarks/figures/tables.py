@@ -242,8 +242,7 @@ def ratios(rows):
 
 def formats(rows):
     def cell(row):
-        share = percent(row.get("roofline_share"))
-        return number(row["us"]) + (share and f" ({share})")
+        return f"{number(row['us'])} ({percent(row['roofline_share'])})"
 
     labels = {"Shape": code("shape"), "Weights": weights, "Activations": code("activations")}
     ceilings = rows[0]["ceilings"]
